@@ -91,8 +91,9 @@ class Engine:
         drafted = time.perf_counter()
         emitted = self._verify(plan, drafts)
         for request, tokens in zip(plan, emitted, strict=True):
-            if request in proposed and tokens and request not in predicted:
+            if proposed.get(request) and tokens and request not in predicted:
                 self.watch.record(proposed[request], tokens[0])
+                break  # or a batch would be judged by the starts of its answers, which are the hardest to guess
         if only_decoding:
             rows = len(plan) + sum(map(len, drafts.values()))
             offers = [proposed.get(request, Draft()) for request in plan] if proposed else []
