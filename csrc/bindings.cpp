@@ -241,7 +241,10 @@ void bind_sampler(nb::module_& m) {
       .def_ro("bias", &SamplingSettings::bias)
       .def_ro("stop_tokens", &SamplingSettings::stop_tokens)
       .def_ro("first_stop", &SamplingSettings::first_stop);
-  nb::class_<Vocabulary>(m, "Vocabulary").def(nb::init<Tokens>()).def_ro("tokens", &Vocabulary::tokens);
+  nb::class_<Vocabulary>(m, "Vocabulary")
+      .def(nb::init<Tokens>())
+      .def("widened", [](const Vocabulary& self, const Tokens& more) { return self.widened(more); })
+      .def_ro("tokens", &Vocabulary::tokens);
   nb::class_<Sampler>(m, "Sampler")
       .def("__init__", [](Sampler* self, const Runtime& runtime, const SamplingSettings& settings,
                           const Tokens& prompt) { new (self) Sampler(runtime.kernels, settings, prompt); })

@@ -74,9 +74,24 @@ float cut(std::span<const float> weights, float floor, double goal, const Measur
 
 }  // namespace
 
-Vocabulary::Vocabulary(std::vector<int32_t> given) : tokens(std::move(given)) {
+Vocabulary::Vocabulary(std::vector<int32_t> given) : tokens(std::move(given)), indexed_(tokens.size()) {
   require_size(static_cast<long long>(tokens.size()), "a vocabulary is empty or too large");
-  for (size_t column = 0; column < tokens.size(); ++column) columns[tokens[column]] = static_cast<int>(column);
+  auto columns = std::make_shared<std::unordered_map<int32_t, int>>();
+  for (size_t column = 0; column < tokens.size(); ++column) (*columns)[tokens[column]] = static_cast<int>(column);
+  columns_ = std::move(columns);
+}
+
+Vocabulary Vocabulary::widened(std::span<const int32_t> more) const {
+  require_size(static_cast<long long>(tokens.size() + more.size()), "a vocabulary is too large");
+  Vocabulary wider = *this;
+  wider.tokens.insert(wider.tokens.end(), more.begin(), more.end());
+  return wider;
+}
+
+int Vocabulary::column_of(int32_t token) const {
+  if (const auto found = columns_->find(token); found != columns_->end()) return found->second;
+  const auto found = std::find(tokens.begin() + static_cast<std::ptrdiff_t>(indexed_), tokens.end(), token);
+  return found == tokens.end() ? -1 : static_cast<int>(found - tokens.begin());
 }
 
 Sampler::Sampler(const Kernels& kernels, SamplingSettings settings, std::span<const int32_t> prompt)
@@ -101,8 +116,8 @@ std::span<const float> Sampler::process(std::span<const float> logits, std::span
   float absent = 0;
   const auto logit = [&](int32_t token) -> float& {
     if (!vocabulary) return token >= 0 && static_cast<size_t>(token) < logits.size() ? processed[token] : absent;
-    const auto found = vocabulary->columns.find(token);
-    return found == vocabulary->columns.end() ? absent : processed[found->second];
+    const int column = vocabulary->column_of(token);
+    return column < 0 ? absent : processed[column];
   };
   const auto penalise = [&](int32_t token, int count) {
     float& x = logit(token);

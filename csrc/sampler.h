@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <unordered_map>
 #include <utility>
@@ -28,11 +29,19 @@ struct SamplingSettings {
 };
 
 // The tokens that a drafter's logits stand for, where they are not simply 0, 1, 2...
-struct Vocabulary {
+class Vocabulary {
+ public:
   explicit Vocabulary(std::vector<int32_t> tokens);
 
+  // The same, with a few more tokens at the end. Cheap enough to make for each request.
+  Vocabulary widened(std::span<const int32_t> more) const;
+  int column_of(int32_t token) const;  // -1 if there is none
+
   std::vector<int32_t> tokens;
-  std::unordered_map<int32_t, int> columns;
+
+ private:
+  std::shared_ptr<const std::unordered_map<int32_t, int>> columns_;  // of the first `indexed_` tokens
+  size_t indexed_;
 };
 
 using Scored = std::pair<int32_t, float>;

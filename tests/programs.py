@@ -9,6 +9,7 @@ from documented_loop import run_documented_loop
 from sessions import answer
 from tiny_models import FIXTURES, write_checkpoint
 
+from outrider.drafters.eagle3.config import GUESSES_RARE_TOKENS
 from outrider.drafters.host import BORROWS_HEAD_ROWS
 from outrider.engine.options import Options
 from outrider.engine.session import Session
@@ -49,7 +50,7 @@ def assert_golden(name: str, program: Path) -> None:
     assert ended == ids[: ids.index(ids[5]) + 1]
 
 
-def write_compact_eagle(folder: Path, layers: int, width: int = 64, vocab: int = 320) -> Path:
+def write_compact_eagle(folder: Path, layers: int, width: int = 64, vocab: int = 320, *, rare: bool = False) -> Path:
     """Like a bundled drafter, it borrows the target's embedding and every third row of its head."""
     rng, rows = np.random.default_rng(1), np.arange(0, vocab, 3)
     shapes = {"fc": (width, 2 * width), "layers.0.self_attn.o_proj": (width, width)}
@@ -68,6 +69,7 @@ def write_compact_eagle(folder: Path, layers: int, width: int = 64, vocab: int =
         "fc_norm": True,
         "norm_before_residual": True,
         BORROWS_HEAD_ROWS: True,
+        GUESSES_RARE_TOKENS: rare,
     }
     return write_checkpoint(folder, config, tensors | {"d2t": rows - np.arange(len(rows))})
 

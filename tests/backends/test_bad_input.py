@@ -153,7 +153,9 @@ def sampling(call, isa):
     temperature = call.choose(0.0, 0.8)
     settings = call(_core.SamplingSettings, temperature, *truncation, 7, 0, *penalties, [(2, 1.5)], [1, 4], 4)
     sampler = call(_core.Sampler, runtime(isa), settings, [0, 5, 5])
-    vocabulary = call.choose(None, call(_core.Vocabulary, list(range(3, 3 + width))))
+    more = call.choose([], [2, 1])[: width - 1]
+    listed = call(_core.Vocabulary, list(range(3, 3 + width - len(more))))
+    vocabulary = call.choose(None, call(listed.widened, more))
     for _ in range(3):
         call(sampler.guess, call.floats(width), [5, 8], vocabulary, 3)
         call(sampler.choose, call.floats(width), 2)

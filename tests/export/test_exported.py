@@ -88,7 +88,7 @@ def _relative_error(program, target) -> float:
 def test_by_default_a_model_gets_its_bundled_drafter_and_8_bits_with_nothing_stored_twice(
     tied, outrider, tmp_path, monkeypatch
 ):
-    drafter = write_compact_eagle(tmp_path / "Tied", layers=1, width=128, vocab=4000)
+    drafter = write_compact_eagle(tmp_path / "Tied", layers=1, width=128, vocab=4000, rare=True)
     monkeypatch.setattr(bundled, "FOLDER", drafter)
     monkeypatch.setattr(bundled, "_SHAPE", {"hidden_size": 128})
     program = tmp_path / "tied.pte"

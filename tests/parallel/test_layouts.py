@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from programs import write_compact_eagle
 from scripted import ScriptedDrafter, random_trees
 from sessions import answer, generate, open_session, outcome, pages_in_use, random_prompt
 from tiny_models import FIXTURES, write_llama
@@ -62,6 +63,17 @@ def test_stages_give_the_bits_and_drafts_of_one_process(spread, name):
         generate(s, PROMPTS, PARAMS) for s in (open_session(*pair, **options), spread(*pair, layout=(1, 3), **options))
     )
     assert [(outcome(result), result.trace) for result in staged] == [(outcome(result), result.trace) for result in one]
+
+
+def test_a_tied_head_on_other_ranks_still_lends_its_rare_rows(spread, tmp_path):
+    pair = TARGETS / "llama/target", write_compact_eagle(tmp_path, layers=6, width=96, vocab=384, rare=True)
+    options, params = {"precision": "int8", "draft_tokens": 3}, {"logit_bias": {100: 100}}
+    one, staged = (
+        answer(s, PROMPTS[1], **params)
+        for s in (open_session(*pair, **options), spread(*pair, layout=(1, 3), **options))
+    )
+    assert (outcome(staged), staged.trace) == (outcome(one), one.trace)
+    assert staged.stats.accepted > 12
 
 
 @pytest.mark.parametrize(

@@ -5,15 +5,19 @@ import json
 import numpy as np
 import pytest
 import torch
+from programs import write_compact_eagle
 from sessions import answer, open_session, random_prompt
-from tiny_models import EAGLE_TARGET, FIXTURES
+from tiny_models import EAGLE_TARGET, FIXTURES, edited_copy
 
 from outrider import InputError, SamplingParams
 from outrider.backends.torch.backend import TorchBackend
 from outrider.checkpoints import Checkpoint
+from outrider.drafters.eagle3.config import GUESSES_RARE_TOKENS
 from outrider.training import learner, teacher
 from outrider.training.methods import unroll
-from outrider.training.recipe import METHODS
+from outrider.training.objective import loss_of
+from outrider.training.rare import RareTokens
+from outrider.training.recipe import METHODS, Recipe
 from outrider.training.student import load_student
 
 DEPTH = 4
@@ -33,9 +37,10 @@ class Spy:
         self._tokens, self._sampler, self.logits = context.tokens, context.sampler, {}
         self.choose = self._sampler.choose
 
-    def guess(self, logits, path, *options):
-        self.logits[len(self._tokens) - 1, tuple(path)] = np.array(logits)
-        return self._sampler.guess(logits, path, *options)
+    def guess(self, logits, path, vocabulary, *options):
+        tokens = vocabulary.tokens if vocabulary else range(len(logits))
+        self.logits[len(self._tokens) - 1, tuple(path)] = dict(zip(tokens, logits.tolist(), strict=True))
+        return self._sampler.guess(logits, path, vocabulary, *options)
 
 
 def assert_training_computes_what_is_served(target, drafter, prompt, monkeypatch):
@@ -49,13 +54,15 @@ def assert_training_computes_what_is_served(target, drafter, prompt, monkeypatch
     writer = teacher.Teacher(session.options, lambda _: session.engine.drafter.taps)
     [(_, example)] = writer.answer([prompt], [params])
     student = load_student(Checkpoint.open(drafter), session.target, TorchBackend("cpu", 1))
-    depths = set()
+    example, depths = example.to(torch.device("cpu")), set()
+    rare = RareTokens(student, example)
+    tokens = [*student.tokens.tolist(), *rare.tokens.tolist()]
     with torch.no_grad():
-        for guesses in unroll(student, example.to(torch.device("cpu")), DEPTH):
-            for anchor, logits in zip(guesses.anchors.tolist(), guesses.logits, strict=True):
+        for guesses in unroll(student, example, DEPTH):
+            for anchor, logits in zip(guesses.anchors.tolist(), rare.widened(guesses).tolist(), strict=True):
                 path = tuple(request.tokens[anchor + 1 : anchor + 1 + guesses.depth])
                 if (served := spy.logits.get((anchor, path))) is not None:
-                    np.testing.assert_allclose(logits, served, atol=2e-3)
+                    np.testing.assert_allclose(logits, [served.get(token, -np.inf) for token in tokens], atol=2e-3)
                     depths.add(guesses.depth)
     assert len(depths) >= 2
 
@@ -69,6 +76,38 @@ def test_acceptance_rises_and_the_serving_path_confirms_it(trained):
 
 def test_training_time_logits_equal_the_serving_paths(trained, monkeypatch):
     assert_training_computes_what_is_served(EAGLE_TARGET, trained[0], random_prompt(9), monkeypatch)
+
+
+@pytest.mark.parametrize("method", ["eagle3", "peagle"])
+def test_a_reduced_vocabulary_is_trained_with_the_rare_tokens_it_is_served_with(method, train, tmp_path, monkeypatch):
+    monkeypatch.setattr("outrider.training.blank._FEWEST_TOKENS", 32)
+    recipe = {"held_out": 16, "vocabulary_share": 0.1}
+    summary = train(tmp_path / "out", method=method, tokens=2000, recipe=recipe)
+    best = max(entry["tokens_per_round"] for entry in summary["history"])
+    assert summary["served"]["tokens_per_round"] == pytest.approx(best, rel=0.05)
+    assert_training_computes_what_is_served(EAGLE_TARGET, tmp_path / "out", random_prompt(9), monkeypatch)
+    assert json.loads((tmp_path / "out" / "config.json").read_text())[GUESSES_RARE_TOKENS]
+
+
+def test_the_loss_counts_a_rare_token_from_where_the_text_first_holds_it(tmp_path):
+    reduced = write_compact_eagle(tmp_path / "reduced", layers=8)
+    rare = edited_copy(reduced, tmp_path / "rare", config={GUESSES_RARE_TOKENS: True})
+    whole = edited_copy(reduced, tmp_path / "whole", config={"draft_vocab_size": 320}, tensors={"d2t": None})
+    writer = teacher.Teacher(open_session(EAGLE_TARGET).options, lambda _: (0, 8))
+    [(_, example)] = writer.answer([random_prompt(60)], [SamplingParams(max_tokens=40, ignore_eos=True)])
+    example, backend = example.to(torch.device("cpu")), TorchBackend("cpu", 1)
+    ours, full, plain = (load_student(Checkpoint.open(f), writer.target, backend) for f in (rare, whole, reduced))
+
+    [guesses], expected = unroll(full, example, 1), 0
+    for row, (anchor, logits) in enumerate(zip(guesses.anchors, guesses.logits, strict=True), 1):
+        allowed = (torch.arange(320) % 3 == 0).index_fill(0, example.tokens[: anchor + 1], True)
+        logprobs, top = logits - logits[allowed].logsumexp(0), example.top_tokens[row]
+        expected -= (example.top_logprobs[row].softmax(0) * logprobs[top])[allowed[top]].sum().item()
+
+    recipe = Recipe(depth=1, negatives=5000)  # enough to draw every token
+    found, without = (loss_of(each, example, recipe, torch.Generator().manual_seed(0)) for each in (ours, plain))
+    assert found.item() == pytest.approx(expected, rel=1e-3)
+    assert without.item() < 0.9 * expected
 
 
 def test_the_folder_holds_a_speculators_checkpoint_that_names_its_target(trained):
@@ -111,6 +150,7 @@ def test_a_compact_drafter_is_small_and_as_good_and_can_be_continued(train, tmp_
     assert compact["served"]["tokens_per_round"] == pytest.approx(full["served"]["tokens_per_round"], rel=0.05)
     continued = train(tmp_path / "continued", init=str(tmp_path / "True"), compact=True)
     assert continued["history"][0]["tokens_per_round"] == pytest.approx(full["served"]["tokens_per_round"], rel=0.05)
+    assert json.loads((tmp_path / "continued" / "config.json").read_text())[GUESSES_RARE_TOKENS]
 
 
 @pytest.mark.parametrize("name", ["llama-w4a16", "llama-lora", "gemma4-edge", "laguna", "qwen3-modelslim"])

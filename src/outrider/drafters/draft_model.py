@@ -86,7 +86,7 @@ class DraftModel(Drafter):
             for growth in ready:
                 growth.lease.commit(len(growth.context.tokens))
                 self._guessed[growth.context] = growth
-            grow(roots(ready), logits, self._advance, budget, None)
+            grow(roots(ready), logits, self._advance, budget)
         return [growth.draft for growth in growths]
 
     def stop(self, context: Context) -> None:

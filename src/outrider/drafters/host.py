@@ -11,7 +11,7 @@ import numpy as np
 from outrider.backends.deferred import Unloaded
 from outrider.backends.ops import Matrix, Step, Tensor
 from outrider.checkpoints import Checkpoint
-from outrider.checkpoints.matrices import DerivedMatrix, Floats, chosen_rows
+from outrider.checkpoints.matrices import DenseMatrix, DerivedMatrix, Floats, chosen_rows
 from outrider.checkpoints.quantized import read_encoding
 from outrider.checkpoints.quantized.coded import renamed
 from outrider.checkpoints.rotation import read_rotation
@@ -86,9 +86,9 @@ class Host:
         return self._raw_table(weights)
 
     def head(self, weights: Weights, tokens: int, width: int) -> Linear:
-        if self.drafter.config.flag(BORROWS_HEAD_ROWS, False) and width == self.model.hidden_size:
+        if self.drafter.config.flag(BORROWS_HEAD_ROWS, False) and self._head_fits(width):
             rows = read_tokens(self.drafter, tokens, self.model.vocab_size, None)
-            if rows is not None and self.rotation is None:
+            if rows is not None:
                 self.borrowed.append("head rows")
                 name = f"head rows of {self.target.checkpoint.fingerprint}"
                 # Not `load`, which beside stored codes would keep these at 16 bits.
@@ -97,7 +97,7 @@ class Host:
             return weights.linear("lm_head", tokens, width)
         self.borrowed.append("head")
         if self.rotation is None:
-            return Linear(self._lent(self.model.lm_head.weight, weights))  # without the target's adapters
+            return Linear(self.whole_head(weights))
         if not self._was_tied():
             raise InputError(
                 f"{self.drafter.name} borrows its target's head, but rotating {self.target.checkpoint.name} folded the "
@@ -105,6 +105,24 @@ class Host:
                 "add the unrotated model's lm_head.weight to this one."
             )
         return Linear(self._raw_table(weights))
+
+    def can_look_up_rows(self, width: int) -> bool:
+        """Whether single rows of the target's head can be had cheaply, and fit a drafter as they are."""
+        head = self.model.lm_head.weight
+        if not self._head_fits(width):
+            return False
+        # A head that is no embedding may be quantised with reordered inputs, or lie on other ranks.
+        return head is self.model.embed_tokens.table or (
+            isinstance(self.target.head_source, DenseMatrix) and not isinstance(head, Unloaded)
+        )
+
+    def _head_fits(self, width: int) -> bool:
+        """Rotating folds the final norm's gain into the head."""
+        return self.rotation is None and width == self.model.hidden_size
+
+    def whole_head(self, weights: Weights) -> Matrix:
+        """Without the target's adapters."""
+        return self._lent(self.model.lm_head.weight, weights)
 
     def _raw_table(self, weights: Weights) -> Matrix:
         if self.rotation is None:

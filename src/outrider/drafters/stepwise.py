@@ -13,6 +13,8 @@ from outrider.paging.cache import Lease
 # Rows in one of a drafter's passes over a backlog.
 CHUNK = 128
 
+Logits = Floats | Sequence[Floats]  # a row for each tip; requests may differ in their vocabulary
+
 
 @dataclass(slots=True, eq=False)
 class Growth:
@@ -22,6 +24,7 @@ class Growth:
     lease: Lease
     depth: int
     draft: Draft = field(default_factory=Draft)
+    vocabulary: Vocabulary | None = None  # of its logits
     # The nodes that the drafter has read, each with its slot counted from the lease's length.
     slots: dict[int, int] = field(default_factory=dict)
 
@@ -58,28 +61,22 @@ def spans_of(tips: Sequence[Tip]) -> list[Span]:
     return spans
 
 
-def grow(
-    tips: Sequence[Tip],
-    logits: Floats,
-    advance: Callable[[Sequence[Tip]], Floats],
-    budget: Budget,
-    vocabulary: Vocabulary | None,
-) -> None:
+def grow(tips: Sequence[Tip], logits: Logits, advance: Callable[[Sequence[Tip]], Logits], budget: Budget) -> None:
     """Give each tip children from its row of `logits`, then have `advance` compute the rows of those that go on."""
     while True:
         level: dict[Growth, list[Tip]] = {}
         for row, tip in enumerate(tips):
-            level.setdefault(tip.growth, []).extend(_children(tip, row, logits[row], budget, vocabulary))
+            level.setdefault(tip.growth, []).extend(_children(tip, row, logits[row], budget))
         tips = [tip for children in level.values() for tip in _going_on(children, budget)]
         if not tips:
             return
         logits = advance(tips)
 
 
-def _children(tip: Tip, row: int, logits: Floats, budget: Budget, vocabulary: Vocabulary | None) -> Iterator[Tip]:
+def _children(tip: Tip, row: int, logits: Floats, budget: Budget) -> Iterator[Tip]:
     context, draft = tip.growth.context, tip.growth.draft
     mask = context.constraint.draft_mask(tip.path) if context.constraint else b""
-    guesses = context.sampler.guess(logits, tip.path, vocabulary, budget.width, mask, budget.cooling)
+    guesses = context.sampler.guess(logits, tip.path, tip.growth.vocabulary, budget.width, mask, budget.cooling)
     for rank, (token, score) in enumerate(guesses):
         known = isinstance(token, int)  # To look at a guess that is on a GPU would be to wait for it.
         if (rank and score < budget.least_rival) or (known and budget.until_stop and token in context.stop_tokens):
@@ -109,15 +106,14 @@ def _going_on(level: list[Tip], budget: Budget) -> Iterator[Tip]:
 def grow_from_block(
     growing: Sequence[Growth],
     starts: Sequence[int],
-    logits_of: Callable[[Sequence[Tip], list[int]], Floats],
+    logits_of: Callable[[Sequence[Tip], list[int]], Logits],
     budget: Budget,
-    vocabulary: Vocabulary | None,
 ) -> None:
     """The same where one pass has computed a slot for every depth. Each draft's slots are numbered from its start."""
     first = dict(zip(growing, starts, strict=True))
 
-    def advance(tips: Sequence[Tip]) -> Floats:
+    def advance(tips: Sequence[Tip]) -> Logits:
         return logits_of(tips, [first[tip.growth] + len(tip.path) for tip in tips])
 
     tips = roots(growing)
-    grow(tips, advance(tips), advance, budget._replace(repays=budget.repays_row), vocabulary)
+    grow(tips, advance(tips), advance, budget._replace(repays=budget.repays_row))

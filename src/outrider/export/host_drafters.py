@@ -37,7 +37,7 @@ class _ExportedDrafter(TappedDrafter):
         for context, depth, draft in zip(contexts, budget.depths, drafts, strict=True):
             if waiting := self._take_waiting(context):
                 logits, hidden = self._read(waiting)
-                self._grow(Growth(context, waiting.lease, depth, draft), logits, hidden, budget)
+                self._grow(Growth(context, waiting.lease, depth, draft, self._vocabulary), logits, hidden, budget)
         return drafts
 
     def _remember(self, rows: Sequence[Waiting]) -> None:
@@ -67,7 +67,7 @@ class ExportedEagle(_ExportedDrafter):
             following, hidden = self._method.write(span.start, 1, span.tokens, hidden)
             return following
 
-        grow(roots([growth]), logits, advance, budget, self._vocabulary)
+        grow(roots([growth]), logits, advance, budget)
 
 
 class ExportedBlock(_ExportedDrafter):
@@ -94,7 +94,7 @@ class ExportedBlock(_ExportedDrafter):
             return corrected
 
         growth.depth = min(growth.depth, self._manifest.block_drafts)
-        grow_from_block([growth], [0], logits_of, budget, self._vocabulary)
+        grow_from_block([growth], [0], logits_of, budget)
 
 
 def _row(width: int) -> Floats:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from outrider.checkpoints.matrices import MatrixSource, chosen_rows
 from outrider.checkpoints.rotation import read_rotation
+from outrider.drafters.eagle3.config import GUESSES_RARE_TOKENS
 from outrider.models.registry import LoadedTarget
 from outrider.training.copying import add_copying_heads
 from outrider.training.examples import Example
@@ -51,6 +52,8 @@ def blank_config(target: LoadedTarget, method: str, recipe: Recipe, mask_token: 
     if method in ("eagle3", "peagle"):
         settings |= {"eagle_aux_hidden_state_layer_ids": default_taps(target), "norm_before_residual": True}
         settings["fc_norm" if method == "eagle3" else "norm_before_fc"] = True  # vLLM drops the first for P-EAGLE
+        if tokens < model.vocab_size and read_rotation(target.checkpoint, model.hidden_size) is None:
+            settings[GUESSES_RARE_TOKENS] = True
     else:
         settings |= {"aux_hidden_state_layer_ids": default_taps(target), "block_size": recipe.block_size}
         settings |= {"sample_from_anchor": method == "dspark"}

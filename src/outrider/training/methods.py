@@ -4,7 +4,7 @@ A draft is named by its anchor: the position of the last token that is known whe
 for position anchor + 1 + d, and is made as if the earlier guesses had all been right.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -31,6 +31,7 @@ class Guesses:
     hidden: Tensor
     confidence: Tensor | None = None
     share: float = 1.0  # of the anchors that were drawn for this depth
+    normed: Tensor | None = None  # what the head read, if the drafter guesses rare tokens
 
 
 def unroll(
@@ -71,7 +72,11 @@ def _first_guesses(network: Eagle3, example: Example, anchors: Tensor, memory: M
         rows = torch.arange(first, device=tokens.device)
         network.remember(BranchingStep(memory, tokens[rows + 1], rows, picked=rows[:0], features=features[:first]))
     results = network.from_taps(BranchingStep(memory, tokens[anchors], anchors - 1, features=features[anchors - 1]))
-    return Guesses(0, anchors, cast(Tensor, results["logits"]), cast(Tensor, results["feedback"]))
+    return _guesses(0, anchors, results, 1.0)
+
+
+def _guesses(depth: int, anchors: Tensor, results: Mapping[str, Any], share: float) -> Guesses:
+    return Guesses(depth, anchors, results["logits"], results["feedback"], None, share, results.get("normed"))
 
 
 def _chains(
@@ -88,12 +93,7 @@ def _chains(
         step = BranchingStep(
             memory, example.tokens[anchors + d], anchors + d - 1, anchors, feedback=guesses.hidden[kept]
         )
-        results = network.from_feedback(step)
-        yield (
-            guesses := Guesses(
-                d, anchors, cast(Tensor, results["logits"]), cast(Tensor, results["feedback"]), None, share
-            )
-        )
+        yield (guesses := _guesses(d, anchors, network.from_feedback(step), share))
 
 
 def _masks(
@@ -107,7 +107,7 @@ def _masks(
             return
         step = BranchingStep(memory, torch.full_like(kept, network.config.mask_token or 0), kept + d - 1, kept)
         results = network(cast(Any, feature.expand(len(kept), -1)), step)
-        yield Guesses(d, kept, cast(Tensor, results["logits"]), cast(Tensor, results["feedback"]), None, thinning**d)
+        yield _guesses(d, kept, results, thinning**d)
 
 
 def _blocks(

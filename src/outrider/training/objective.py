@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from outrider.training.examples import Example
 from outrider.training.methods import unroll
+from outrider.training.rare import RareTokens
 from outrider.training.recipe import Recipe
 from outrider.training.student import Student
 
@@ -16,20 +17,22 @@ MEASURED_DEPTH = 4
 
 def loss_of(student: Student, example: Example, recipe: Recipe, generator: torch.Generator) -> Tensor | None:
     """Cross-entropy against the target's likeliest tokens, summed over the answer."""
-    wanted = student.columns[example.top_tokens]
+    rare = RareTokens(student, example)
+    rare_columns = torch.arange(len(rare.tokens), device=rare.tokens.device) + len(student.tokens)
+    wanted = student.columns.index_put([rare.tokens], rare_columns)[example.top_tokens]
     chances = example.top_logprobs.softmax(-1) * (wanted >= 0)
     # The head would cost as much as the rest, so it scores only what the target considered anywhere in this answer,
     # which are the likely confusions, and a random few of the others.
     others = torch.randint(len(student.tokens), (recipe.negatives,), generator=generator).to(wanted.device)
-    columns, places = torch.unique(torch.cat([wanted.clamp(min=0).flatten(), others]), return_inverse=True)
-    wanted = places[: wanted.numel()].view_as(wanted)
+    columns, places = torch.cat([wanted.clamp(min=0).flatten(), others, rare_columns]).unique(return_inverse=True)
+    columns, wanted = columns[: len(columns) - len(rare_columns)], places[: wanted.numel()].view_as(wanted)
 
     total = None
     for guesses in unroll(student, example, recipe.depth, columns, generator):
         rows = guesses.anchors + 1 + guesses.depth - example.prompt_length
         teacher = chances[rows]
-        logprobs = guesses.logits.float().log_softmax(-1).gather(-1, wanted[rows])
-        loss = -(teacher * logprobs).sum()
+        logprobs = rare.widened(guesses).float().log_softmax(-1).gather(-1, wanted[rows])
+        loss = -(teacher * logprobs.masked_fill(logprobs.isneginf(), 0)).sum()  # Nothing can guess an unseen token.
         if guesses.confidence is not None:
             accepted = torch.minimum(teacher, logprobs.detach().exp()).sum(-1).clamp(max=1)
             with torch.autocast(accepted.device.type, enabled=False):
@@ -64,9 +67,11 @@ class Acceptance:
 def acceptance_of(student: Student, example: Example) -> Acceptance:
     count = example.answer_length - 1
     right = torch.zeros(count, MEASURED_DEPTH, dtype=torch.long)
+    rare = RareTokens(student, example)
+    tokens = torch.cat([student.tokens, rare.tokens])
     for guesses in unroll(student, example, MEASURED_DEPTH):
         if guesses.depth < MEASURED_DEPTH:
-            hits = student.tokens[guesses.logits.argmax(-1)] == example.tokens[guesses.anchors + 1 + guesses.depth]
+            hits = tokens[rare.widened(guesses).argmax(-1)] == example.tokens[guesses.anchors + 1 + guesses.depth]
             right[: len(hits), guesses.depth] = hits.cpu()
     accepted = right.cumprod(1).sum(1).tolist()
     anchor = rounds = 0

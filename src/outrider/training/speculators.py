@@ -6,7 +6,7 @@ from typing import Any
 
 from outrider.checkpoints import Checkpoint
 from outrider.drafters.block.config import BlockConfig
-from outrider.drafters.eagle3.config import Eagle3Config
+from outrider.drafters.eagle3.config import GUESSES_RARE_TOKENS, Eagle3Config
 from outrider.models.registry import LoadedTarget
 
 _CLASSES = {"eagle3": "Eagle3", "peagle": "PEagle", "dflash": "DFlash", "dspark": "DSpark"}
@@ -89,6 +89,7 @@ def _eagle_settings(config: Eagle3Config) -> dict[str, Any] | None:
         "fc_norm": config.fc_norm,
         "norm_before_residual": config.norm_before_residual,
         "norm_output": config.norm_feedback,
+        **({GUESSES_RARE_TOKENS: True} if config.guesses_rare_tokens else {}),
     }
 
 

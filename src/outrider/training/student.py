@@ -104,6 +104,7 @@ class Student:
     tensors: dict[str, Tensor]  # all that is saved, by name
     tokens: Tensor  # the target's id for each logit
     columns: Tensor  # the reverse, with -1 for tokens that the drafter cannot guess
+    target_head: MatrixSource | None  # if the drafter guesses a text's rare tokens with its rows
 
     @property
     def parameters(self) -> dict[str, Tensor]:
@@ -128,8 +129,11 @@ def load_student(checkpoint: Checkpoint, target: LoadedTarget, backend: TorchBac
     config, host = read_config(checkpoint, target), _TrainingHost(checkpoint, target)
     weights = _NamedWeights(checkpoint, backend)
     network: eagle_model.Eagle3 | block_model.BlockNetwork
+    target_head = None
     if isinstance(config, eagle_config.Eagle3Config):
         network, heads = eagle_model.load_network(weights, config, host, None), None
+        if config.guesses_rare_tokens and Host(checkpoint, target).can_look_up_rows(network.embed_tokens.width):
+            target_head = target.head_source
         if config.mask_token is not None:
             weights.learnable("mask_hidden", 1, 1, network.fuse.taps * network.fuse.width)
     else:
@@ -143,4 +147,4 @@ def load_student(checkpoint: Checkpoint, target: LoadedTarget, backend: TorchBac
     columns[tokens] = torch.arange(len(tokens), device=backend.device)
     if listed is not None:
         weights.tensors |= {"d2t": tokens - torch.arange(len(tokens), device=backend.device), "t2d": columns >= 0}
-    return Student(network, heads, weights.tensors, tokens, columns)
+    return Student(network, heads, weights.tensors, tokens, columns, target_head)

@@ -101,7 +101,7 @@ class BlockDrafter(TappedDrafter):
         for context, depth, draft in zip(contexts, budget.depths, drafts, strict=True):
             lease = self._lease(context)
             if lease and lease.reserve(lease.length + config.block_size):
-                growing.append(Growth(context, lease, min(depth, config.drafts), draft))
+                growing.append(Growth(context, lease, min(depth, config.drafts), draft, self._vocabulary))
                 block = [context.tokens[-1], *[config.mask_token] * (config.block_size - 1)]
                 spans.append(Span(block, lease.length, lease.tables, config.drafts))
         if growing:
@@ -126,4 +126,4 @@ class BlockDrafter(TappedDrafter):
                     tip.confidence = confidence
             return logits + heads["bias"] if "bias" in heads else logits
 
-        grow_from_block(growing, range(0, len(growing) * drafts, drafts), logits_of, budget, self._vocabulary)
+        grow_from_block(growing, range(0, len(growing) * drafts, drafts), logits_of, budget)

@@ -8,6 +8,9 @@ from outrider.drafters.overrides import Overrides
 from outrider.errors import InputError
 from outrider.models.parts import unsupported
 
+# Our own config key: the head's rows are the target's, so it can score any other token with the target's row.
+GUESSES_RARE_TOKENS = "outrider_guesses_rare_tokens"
+
 _TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 # ModelOpt's switches, and the values that make its network the usual one.
 _MODELOPT_SWITCHES = {
@@ -34,6 +37,7 @@ class Eagle3Config:
     logit_scale: float
     logit_cap: float
     mask_token: int | None  # for parallel drafting
+    guesses_rare_tokens: bool
 
 
 def is_eagle3(config: Config) -> bool:
@@ -58,7 +62,7 @@ def read_config(config: Config, target_layers: int, overrides: Overrides, *, has
         taps = overrides.taps or _taps(config, target_layers)
     else:
         overrides.refuse("a drafter without auxiliary hidden states", "taps")
-    return Eagle3Config(
+    read = Eagle3Config(
         layout=layout,
         layers=with_rope_theta(layers, overrides.rope_theta),
         taps=tuple(sorted(taps)),
@@ -75,7 +79,12 @@ def read_config(config: Config, target_layers: int, overrides: Overrides, *, has
         logit_scale=config.number("logit_scale", layers.number("logit_scale", 1.0)),
         logit_cap=layers.number("final_logit_softcapping", 0.0) if is_gemma(layers) else 0.0,
         mask_token=_mask_token(config, vocab_size) if has_mask or _is_parallel(config) else None,
+        guesses_rare_tokens=config.flag(GUESSES_RARE_TOKENS, False),
     )
+    is_plain = layout == "speculators" and read.logit_scale == 1 and not (read.logit_cap or read.norm_feedback)
+    if read.guesses_rare_tokens and not is_plain:
+        raise unsupported(config, f"{GUESSES_RARE_TOKENS} in a network that `outrider train` does not make")
+    return read
 
 
 def _layout(config: Config) -> str:

@@ -1,6 +1,7 @@
 """Drafting with an EAGLE-3 network: a pass for each token or, for P-EAGLE, one pass for all."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from outrider.drafters.host import Host, check_fit
 from outrider.drafters.layers import rope_theta
 from outrider.drafters.overrides import Overrides
 from outrider.drafters.protocol import Budget, Context, Draft, Drafter, LoadedDrafter
-from outrider.drafters.stepwise import Growth, Tip, grow, grow_from_block, roots, spans_of
+from outrider.drafters.rare import Lender, RareTokens
+from outrider.drafters.stepwise import Growth, Logits, Tip, grow, grow_from_block, roots, spans_of
 from outrider.drafters.tapped import TappedDrafter, Waiting
 from outrider.drafters.vocabulary import describe_vocabulary, read_vocabulary
 from outrider.models.embeddings import EmbeddingProgram
@@ -46,16 +48,21 @@ def load(
         mask = weights.floats("mask_hidden", *leading, network.fuse.taps * network.fuse.width).reshape(1, -1)
         mask = host.rotation.rotate(mask) if host.rotation else mask  # it goes where the target's taps go
     checkpoint.ignore(r"verifier_.*")
+    on_host = not hasattr(backend, "settle")  # Elsewhere, to look at a row would be to wait for the device.
+    guesses_rare = config.guesses_rare_tokens and on_host and host.can_look_up_rows(network.embed_tokens.width)
+    head = host.whole_head(weights) if vocabulary and guesses_rare else None
 
     def start(cache: PagedCache) -> Drafter:
+        lender = Lender(backend, head, config.vocab_size, vocabulary) if vocabulary and head is not None else None
         if mask is None:
-            return Eagle3Drafter(host, network, vocabulary, backend, cache)
-        return ParallelEagleDrafter(host, network, vocabulary, backend, cache, mask)
+            return Eagle3Drafter(host, network, vocabulary, lender, backend, cache)
+        return ParallelEagleDrafter(host, network, vocabulary, lender, backend, cache, mask)
 
     details = {
         "kind": "EAGLE-3" if mask is None else "P-EAGLE",
         "layout": config.layout,
-        "vocabulary": describe_vocabulary(config.draft_vocab_size, config.vocab_size),
+        "vocabulary": describe_vocabulary(config.draft_vocab_size, config.vocab_size)
+        + ("" if head is None else ", and the rare ones that a request holds"),
     }
     settings = Overrides(
         taps=config.taps or None,
@@ -70,7 +77,13 @@ class Eagle3Drafter(TappedDrafter):
     """Rows made from guessed features are never committed: the target's true features replace even accepted ones."""
 
     def __init__(
-        self, host: Host, network: Eagle3, vocabulary: Vocabulary | None, backend: Backend, cache: PagedCache
+        self,
+        host: Host,
+        network: Eagle3,
+        vocabulary: Vocabulary | None,
+        lender: Lender | None,
+        backend: Backend,
+        cache: PagedCache,
     ) -> None:
         super().__init__(cache, lookahead=1)
         self.name = host.drafter.name
@@ -79,6 +92,8 @@ class Eagle3Drafter(TappedDrafter):
         self._rotation = host.rotation
         self._rescale = network.embed_tokens.scale / host.model.embed_tokens.scale  # from the target's embeddings
         self._vocabulary = vocabulary
+        self._lender = lender
+        self._rare: dict[Context, RareTokens] = {}
         self._store = EmbeddingProgram(backend, network.remember, cache.storages)
         self._first = EmbeddingProgram(backend, network.from_taps, cache.storages)
         self._next = backend.compile(network.from_feedback, cache.storages)
@@ -88,21 +103,47 @@ class Eagle3Drafter(TappedDrafter):
         growing, rows = [], []
         for context, depth, draft in zip(contexts, budget.depths, drafts, strict=True):
             if waiting := self._take_waiting(context):
-                growing.append(Growth(context, waiting.lease, depth, draft))
+                growing.append(Growth(context, waiting.lease, depth, draft, self._vocabulary_of(context)))
                 rows.append(waiting)
         if growing:
             self._grow(growing, rows, budget)
         return drafts
 
+    def stop(self, context: Context) -> None:
+        super().stop(context)
+        self._rare.pop(context, None)
+
+    def reset(self) -> None:
+        super().reset()
+        self._rare.clear()
+
+    def _vocabulary_of(self, context: Context) -> Vocabulary | None:
+        if self._lender is None:
+            return self._vocabulary
+        if context not in self._rare:
+            self._rare[context] = RareTokens(self._lender)
+        self._rare[context].catch_up(context.tokens)
+        return self._rare[context].vocabulary
+
+    def _logits(self, results: dict[str, Floats], tips: Sequence[Tip], rows: list[int] | None = None) -> Logits:
+        """From these rows of the results, or from all."""
+        if self._lender is None:
+            return results["logits"] if rows is None else results["logits"][rows]
+        return [
+            self._rare[tip.growth.context].widened(results["logits"][row], results["normed"][row])
+            for tip, row in zip(tips, rows or range(len(tips)), strict=True)
+        ]
+
     def _grow(self, growing: Sequence[Growth], rows: Sequence[Waiting], budget: Budget) -> None:
         results = self._run(self._first, [waiting._replace(span=waiting.span._replace(wanted=1)) for waiting in rows])
 
-        def advance(tips: Sequence[Tip]) -> Floats:
+        def advance(tips: Sequence[Tip]) -> Logits:
             nonlocal results
             results = self._next.run(spans_of(tips), feedback=results["feedback"][[tip.row for tip in tips]])
-            return results["logits"]
+            return self._logits(results, tips)
 
-        grow(roots(growing), results["logits"], advance, budget, self._vocabulary)
+        first = roots(growing)
+        grow(first, self._logits(results, first), advance, budget)
 
     def _remember(self, rows: Sequence[Waiting]) -> None:
         self._run(self._store, rows)
@@ -131,11 +172,12 @@ class ParallelEagleDrafter(Eagle3Drafter):
         host: Host,
         network: Eagle3,
         vocabulary: Vocabulary | None,
+        lender: Lender | None,
         backend: Backend,
         cache: PagedCache,
         mask: Floats,
     ) -> None:
-        super().__init__(host, network, vocabulary, backend, cache)
+        super().__init__(host, network, vocabulary, lender, backend, cache)
         self._mask = mask
 
     def _grow(self, growing: Sequence[Growth], rows: Sequence[Waiting], budget: Budget) -> None:
@@ -152,6 +194,6 @@ class ParallelEagleDrafter(Eagle3Drafter):
             padded.append(
                 waiting._replace(span=waiting.span._replace(tokens=tokens, wanted=masks + 1), features=features)
             )
-        logits = self._run(self._first, padded)["logits"]
+        results = self._run(self._first, padded)
         starts = np.cumsum([0, *(growth.depth for growth in growing[:-1])])
-        grow_from_block(growing, starts.tolist(), lambda _, slots: logits[slots], budget, self._vocabulary)
+        grow_from_block(growing, starts.tolist(), partial(self._logits, results), budget)
