@@ -22,7 +22,7 @@ def drafters(tmp_path_factory):
     reduced = write_compact_eagle(folder / "reduced", layers=8)
     return {
         "reduced": reduced,
-        "rare": edited_copy(reduced, folder / "rare", config={GUESSES_RARE_TOKENS: True}),
+        "rare": write_compact_eagle(folder / "rare", layers=8, rare=True),
         "whole": edited_copy(reduced, folder / "whole", config={"draft_vocab_size": 320}, tensors={"d2t": None}),
     }
 

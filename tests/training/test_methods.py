@@ -91,7 +91,7 @@ def test_a_reduced_vocabulary_is_trained_with_the_rare_tokens_it_is_served_with(
 
 def test_the_loss_counts_a_rare_token_from_where_the_text_first_holds_it(tmp_path):
     reduced = write_compact_eagle(tmp_path / "reduced", layers=8)
-    rare = edited_copy(reduced, tmp_path / "rare", config={GUESSES_RARE_TOKENS: True})
+    rare = write_compact_eagle(tmp_path / "rare", layers=8, rare=True)
     whole = edited_copy(reduced, tmp_path / "whole", config={"draft_vocab_size": 320}, tensors={"d2t": None})
     writer = teacher.Teacher(open_session(EAGLE_TARGET).options, lambda _: (0, 8))
     [(_, example)] = writer.answer([random_prompt(60)], [SamplingParams(max_tokens=40, ignore_eos=True)])

@@ -21,7 +21,7 @@ class AcceptanceWatch:
         self._left = 0
 
     def record(self, draft: Draft, token: int) -> None:
-        if not self._left or not draft or draft.is_only_copied(0):
+        if not self._left or draft.is_only_copied(0):
             return
         self._left -= 1
         self._hits += draft.tokens[0] == token
