@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.18)
-project(outrider LANGUAGES CXX)
+project(outrider LANGUAGES NONE)
+include(platforms/requirements.cmake)
 
 option(OUTRIDER_PYTHON "Build the Python module" ON)
 option(OUTRIDER_TESTS "Build the kernel tests in tests/core" OFF)
@@ -25,14 +26,16 @@ file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/ops/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/bindings[^/]*$")
 add_library(engine STATIC ${sources} csrc/isa/portable.cpp)
 target_include_directories(engine INTERFACE csrc)
-target_link_libraries(engine PUBLIC Threads::Threads)
+target_link_libraries(engine PUBLIC Threads::Threads $<$<PLATFORM_ID:Windows>:api-ms-win-core-synch-l1-2-0>)
 # A fused multiply-add appears only where the source says so: bit-identical rows depend on it.
 target_compile_options(engine PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
 
 # Only these files get processor flags. Their kernels are chosen at run time.
 function(add_instruction_set name)
   target_sources(engine PRIVATE csrc/isa/${name}.cpp)
-  if(NOT OUTRIDER_EMULATE)
+  if(DEFINED OUTRIDER_${name}_FLAGS)  # by a toolchain that spells them differently
+    set_source_files_properties(csrc/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${OUTRIDER_${name}_FLAGS}")
+  elseif(NOT OUTRIDER_EMULATE)
     set_source_files_properties(csrc/isa/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
   endif()
 endfunction()
@@ -56,9 +59,13 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 if(OUTRIDER_PYTHON)
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.11 COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+  if(NOT Python_FOUND)
+    lacking("Python 3.11 or newer with its headers, and found no Python.h"
+            "  Debian, Ubuntu:  sudo apt install python3-dev\n" "  Fedora, RHEL:    sudo dnf install python3-devel\n")
+  endif()
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_core NOSTRIP csrc/bindings.cpp csrc/bindings_recycle.cpp)
+  nanobind_add_module(_core STABLE_ABI NOSTRIP csrc/bindings.cpp csrc/bindings_recycle.cpp)
   target_link_libraries(_core PRIVATE engine)
   install(TARGETS _core LIBRARY DESTINATION outrider)
 endif()

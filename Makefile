@@ -4,6 +4,7 @@
 # make test-slow    what `make test` has no time for
 # make lint         the static checks alone
 # make format       rewrite the sources in the project's style
+# make wheel        wheels that install with no compiler; platforms/platforms.mk lists those of other systems
 
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
@@ -13,7 +14,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 CPP_FILES := $(shell find csrc tests/core benchmarks -name '*.cpp' -o -name '*.h')
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(filter csrc/%,$(CPP_FILES))
+BUILD_INPUTS := pyproject.toml CMakeLists.txt platforms/requirements.cmake $(filter csrc/%,$(CPP_FILES))
 SIDE_BY_SIDE := --no-print-directory --jobs=2
 
 .PHONY: run test test-quick test-slow lint format test-python test-install test-sanitized test-x86 test-neon test-vnni
@@ -140,3 +141,5 @@ test-sanitized: .venv/.dev .venv/.base
 	grep -q __asan_report_load build/sanitized/_core*.so && grep -q __ubsan_handle build/sanitized/_core*.so && \
 	LD_PRELOAD="$(PRELOAD)" ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 		python tests/run_with_core.py build/sanitized -q $(SANITIZED_TESTS)
+
+include platforms/platforms.mk

@@ -95,6 +95,7 @@ void bind_runtime(nb::module_& m) {
     for (const Kernels* kernels : available_kernels()) names.push_back(kernels->name);
     return names;
   });
+  m.def("performance_cores", &performance_cores);
   nb::class_<Runtime>(m, "Runtime")
       .def(
           "__init__",

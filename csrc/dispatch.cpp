@@ -14,13 +14,18 @@ namespace {
 #if defined(OUTRIDER_X86) && defined(OUTRIDER_EMULATE)
 std::vector<const Kernels*> vector_kernels() { return {&avx512_kernels, &avx_vnni_kernels, &avx2_kernels}; }
 #elif defined(OUTRIDER_X86)
+bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// From the processor itself, as not every compiler's runtime library has what __builtin_cpu_supports needs.
 std::vector<const Kernels*> vector_kernels() {
+  constexpr unsigned kAvxState = 0x06, kAvx512State = 0xe6;  // the registers that the system must save
+  unsigned a, b, c, d, saved;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return {};
+  asm volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+  if (!has_all(saved, kAvxState) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2)) return {};
   std::vector<const Kernels*> found;
-  unsigned a, b, c, d;
-  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-  if (!f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+  if (has_all(saved, kAvx512State) && has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
+      (c & bit_AVX512VNNI)) {
     found.push_back(&avx512_kernels);
   }
 #ifdef OUTRIDER_HAS_AVX_VNNI

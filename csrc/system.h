@@ -1,7 +1,9 @@
 // All that the core asks of the operating system.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -13,6 +15,16 @@ int forks();
 // Zeroed memory, or null. A page lies on the NUMA node of the thread that first touches it.
 void* map_pages(size_t bytes, bool huge);
 void unmap_pages(void* pages, size_t bytes);
+
+// Returns once the word holds another value, if whoever changes it then wakes the sleepers.
+void sleep_while(std::atomic<uint32_t>& word, uint32_t value);
+void wake_sleepers(std::atomic<uint32_t>& word);
+
+// For the calling thread. Windows moves the threads of a program whose window is hidden to the efficiency cores.
+void forbid_throttling();
+
+// 0 if unknown, as on Linux, where machine.py reads the whole topology.
+int performance_cores();
 
 // Keeps the calling thread on these processors while it lives. Does nothing if there are none, or the system refuses.
 class Confinement {

@@ -68,7 +68,7 @@ void ThreadPool::start() {
 void ThreadPool::stop() {
   stopping_.store(true);
   epoch_.fetch_add(1);
-  epoch_.notify_all();
+  wake_sleepers(epoch_);
   for (std::thread& worker : *workers_) worker.join();
 }
 
@@ -90,7 +90,7 @@ void ThreadPool::launch(int count, const void* body, Call call) {
     if (first < end) shares_[thread].cursor.store(end << 32 | first, std::memory_order_release);
   }
   epoch_.fetch_add(1);
-  if (sleepers_.load() > 0) epoch_.notify_all();
+  if (sleepers_.load() > 0) wake_sleepers(epoch_);
   drain(0, nodes_[0]);
   for (unsigned spins = 1; unfinished_.load(std::memory_order_acquire) != 0; ++spins) {
     spins % kSpinsPerCheck ? relax() : std::this_thread::yield();
@@ -141,6 +141,7 @@ void ThreadPool::drain(int thread, const Node& node) {
 void ThreadPool::work(int thread, const Node& node) {
   using Clock = std::chrono::steady_clock;
   const Confinement confined(node.processors);
+  forbid_throttling();
   uint32_t seen = 0;
   while (true) {
     Clock::time_point idle_since{};
@@ -151,7 +152,7 @@ void ThreadPool::work(int thread, const Node& node) {
       if (spins == kSpinsPerCheck) idle_since = Clock::now();
       if (Clock::now() - idle_since < kSpinTime) continue;
       sleepers_.fetch_add(1);
-      epoch_.wait(seen);
+      sleep_while(epoch_, seen);
       sleepers_.fetch_sub(1);
     }
     seen = epoch_.load();

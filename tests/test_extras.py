@@ -1,4 +1,3 @@
-import shlex
 import sys
 import tomllib
 from pathlib import Path
@@ -6,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from outrider import InputError, extras
+from outrider.system import command_line
 
 DECLARED = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 
@@ -31,4 +31,4 @@ def test_the_advice_installs_the_extras_packages_into_this_python(
     monkeypatch.setattr(extras, "find_spec", lambda name: object() if name == "pip" and has_pip else None)
     with pytest.raises(InputError, match=f"^The job needs .* the `{extra}` extra") as refused:
         extras.require_extra(extra, "The job")
-    assert shlex.split(str(refused.value).partition("extra: ")[2]) == [*start, *DECLARED[extra]]
+    assert str(refused.value).partition("extra: ")[2] == command_line([*start, *DECLARED[extra]])

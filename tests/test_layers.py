@@ -11,7 +11,7 @@ import outrider
 PACKAGE = Path(outrider.__file__).parent
 # Names that share a line may not import each other.
 LAYERS = [
-    "_core errors",
+    "_core errors system",
     "extras machine progress",
     "checkpoints",
     "text",
@@ -53,7 +53,7 @@ def violations(layer: str, source: str) -> set[str]:
 
 def test_every_file_imports_only_the_layers_above_its_own():
     paths = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py")]
-    found = {str(p): violations(p.parts[0].removesuffix(".py"), (PACKAGE / p).read_text()) for p in paths}
+    found = {str(p): violations(p.parts[0].removesuffix(".py"), (PACKAGE / p).read_text("utf-8")) for p in paths}
     assert len(found) > 100
     assert {path: names for path, names in found.items() if names} == {}
 

@@ -16,7 +16,7 @@ def files(monkeypatch):
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     files = {topology.format(cpu): f"{cpu % 8},{cpu % 8 + 8}" for cpu in range(16)}
     files["/proc/self/cgroup"] = "5:cpuset:/\n4:memory:/slurm/job\n3:cpu,cpuacct:/slurm/job\n1:name=systemd:/c\n0::/a/b"
-    monkeypatch.setattr(machine, "_read", lambda path: files.get(str(path), ""))
+    monkeypatch.setattr(machine, "_read", lambda path: files.get(path.as_posix(), ""))
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)), raising=False)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
     return files

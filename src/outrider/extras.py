@@ -1,11 +1,11 @@
 """The optional packages, and the command that adds them to this very installation."""
 
 import re
-import shlex
 import sys
 from importlib.util import find_spec
 
 from outrider.errors import InputError
+from outrider.system import command_line
 
 _MODULES = {
     "torch": ("torch",),
@@ -40,4 +40,4 @@ def install_advice(extra: str) -> str:
         command = [sys.executable, "-m", "pip", "install"]
     else:
         command = ["pip", "--python", sys.executable, "install"]
-    return f"Install the `{extra}` extra: {shlex.join([*command, *packages])}"
+    return f"Install the `{extra}` extra: {command_line([*command, *packages])}"

@@ -4,6 +4,7 @@ import math
 import os
 import platform
 import re
+import sys
 from collections import defaultdict
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
+from outrider import _core
 from outrider.errors import InputError
 
 MORE_THREADS = "Raise the limit on processes (`ulimit -u`, or a container's pids limit) or on memory (`ulimit -v`)."
@@ -36,7 +38,11 @@ def physical_cores(sharers: int = 1) -> int:
     That is at most a socket's: threads meet after every op, which takes far longer between sockets.
     """
     if not hasattr(os, "sched_getaffinity"):
-        return max((psutil.cpu_count(logical=False) or 1) // sharers, 1)
+        fast = _core.performance_cores()
+        count = fast if fast >= _ENOUGH_FAST_CORES else psutil.cpu_count(logical=False) or 1
+        if sys.platform == "win32":
+            count = min(count, len(psutil.Process().cpu_affinity()))
+        return max(count // sharers, 1)
     allowed = os.sched_getaffinity(0)
     cores = _fast_cores(allowed)
     socket = max((len(cores & set().union(*nodes)) for nodes in _sockets(allowed)), default=len(cores))
@@ -80,6 +86,10 @@ def largest_cache() -> int:
 
 
 def processor_name() -> str:
+    if sys.platform == "darwin":  # where `platform` only says "arm"
+        import subprocess
+
+        return subprocess.getoutput("/usr/sbin/sysctl -n machdep.cpu.brand_string")
     found = re.search(r"^model name\s*: (.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
     return found[1] if found else platform.processor() or platform.machine()
 

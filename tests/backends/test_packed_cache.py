@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from backends.harness import normal, run, runtime, same_bits
+from systems import WINDOWS, needs_fork, needs_links, needs_unix_files
 
 from outrider.backends.backend import Span
 from outrider.backends.native import packed_cache
@@ -17,7 +18,7 @@ from outrider.backends.native.store import NativeStore
 from outrider.errors import InputError
 
 DATA = np.random.default_rng(0).integers(0, 256, 10_000, np.uint8)
-FORK = multiprocessing.get_context("fork")
+FORK = None if WINDOWS else multiprocessing.get_context("fork")
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -131,6 +132,7 @@ def test_interrupted_packing_leaves_nothing(folder):
     assert list(folder.glob("*.packed*")) == []
 
 
+@needs_fork
 def test_what_a_killed_process_left_is_replaced(folder, monkeypatch):
     monkeypatch.setattr(packed_cache, "_WRITE_SIZE", 5000)
     victim = FORK.Process(target=fetch, args=[lambda: os.kill(os.getpid(), signal.SIGKILL)])
@@ -141,6 +143,7 @@ def test_what_a_killed_process_left_is_replaced(folder, monkeypatch):
     assert len(list(folder.glob("*.packed*"))) == 1
 
 
+@needs_fork
 def test_a_second_process_waits_for_the_first_instead_of_packing_too(folder):
     packing = FORK.Event()
 
@@ -157,6 +160,7 @@ def test_a_second_process_waits_for_the_first_instead_of_packing_too(folder):
     assert len(list(folder.glob("*.packed*"))) == 1
 
 
+@needs_unix_files
 def test_weights_in_use_survive_the_removal_of_their_file():
     data = packed_cache.fetch("key", len(DATA), origin(), "int8", lambda: [DATA])
     packed_cache.remove(*packed_cache.entries())
@@ -178,6 +182,7 @@ def test_packing_drops_copies_of_files_that_changed_or_went_and_keeps_the_rest(t
     assert keys() == ["kept", "new"]
 
 
+@needs_links
 def test_a_copy_lasts_as_long_as_the_file_behind_a_link(tmp_path):
     (tmp_path / "blob").write_text("weights")
     (tmp_path / "link").symlink_to("blob")
@@ -194,6 +199,7 @@ def test_copies_of_a_later_version_are_left_alone(monkeypatch):
     assert keys() == ["later", "own"]
 
 
+@needs_fork
 def test_an_unfinished_file_is_dropped_only_once_its_writer_is_dead():
     packing = FORK.Event()
     writer = FORK.Process(target=fetch, args=[lambda: (packing.set(), time.sleep(60)), "unfinished"])

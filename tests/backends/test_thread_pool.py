@@ -7,6 +7,7 @@ import numpy as np
 import psutil
 import pytest
 from backends.harness import INT8, normal, same_bits
+from systems import needs_fork
 
 from outrider import LLM, SamplingParams, _core
 from outrider.backends.backend import Span
@@ -59,6 +60,7 @@ def test_several_python_threads_can_share_one_runtime(wanted):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@needs_fork
 def test_a_forked_child_can_use_and_drop_its_parents_runtime(wanted):
     run = job(3)
     run()

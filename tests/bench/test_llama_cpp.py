@@ -12,6 +12,8 @@ import pytest
 
 from outrider.bench.llama_cpp import serving
 
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="The fake server is a shell script.")
+
 
 class Fake:
     def __init__(self, folder: Path) -> None:
@@ -117,7 +119,7 @@ def test_a_failing_server_is_quoted_and_the_others_are_ended(bench, fake, behavi
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (9, -9)])
 def test_no_server_outlives_the_command(arguments, fake, number, status):
     with subprocess.Popen(
         [sys.executable, "-m", "outrider", *arguments, *fake.options("hang", "plain", "draft")]

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from drivers import generate, open_driver, outcome, pages_in_use, with_pages
 from filelock import FileLock
+from systems import WINDOWS, is_private
 from tiny_models import EAGLE_ORIGINAL, EAGLE_SPECULATORS, EAGLE_TARGET, FIXTURES, blurred_copy, edited_copy
 
 from outrider import InputError, SamplingParams, _core
@@ -163,8 +164,9 @@ DAMAGE = {
     "not numbers": lambda path: path.write_bytes(b"\xff" * path.stat().st_size),
     "cut short": lambda path: os.truncate(path, path.stat().st_size - 1),
     "another page": lambda path: shutil.copyfile(files()[0], path),
-    "a pipe": lambda path: (path.unlink(), os.mkfifo(path)),
 }
+if not WINDOWS:
+    DAMAGE["a pipe"] = lambda path: (path.unlink(), os.mkfifo(path))
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -286,8 +288,7 @@ def test_closing_leaves_no_thread_and_files_for_the_owner_alone(monkeypatch):
     finally:
         os.umask(umask)
     assert set(threading.enumerate()) <= threads
-    paths = page_files.root(), *page_files.root().rglob("*")
-    assert {(path.is_dir(), path.stat().st_mode & 0o777) for path in paths} == {(True, 0o700), (False, 0o600)}
+    assert files() and is_private(page_files.root(), *page_files.root().rglob("*"))
 
 
 def test_nothing_is_kept_without_the_flag_or_with_no_room_and_a_bad_size_is_refused(monkeypatch):
@@ -350,7 +351,7 @@ llm.generate([{PROMPT}], SamplingParams(max_tokens=1500, ignore_eos=True))
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         process.kill()
-    assert process.returncode == -signal.SIGKILL and (page_files.root() / "partial").exists()
+    assert process.returncode == (1 if WINDOWS else -signal.SIGKILL) and (page_files.root() / "partial").exists()
     assert_skips(LLAMA, PROMPT, 96)
     run(LLAMA, prompt_of(20, 1))
     assert not (page_files.root() / "partial").exists()

@@ -18,6 +18,7 @@ import pytest
 import safetensors.numpy
 from huggingface_hub import constants
 from mock_hub import MODEL, SMALL, VALUES, WEIGHTS, serve_hub
+from systems import needs_signals
 
 from outrider.checkpoints import open_checkpoint
 from outrider.checkpoints.lora import Adapter
@@ -222,6 +223,7 @@ def test_simultaneous_loads_download_the_weights_once(hub):
     assert hub.downloads.count(("model.safetensors", 0)) == 1
 
 
+@needs_signals
 def test_ctrl_c_stops_a_stalled_download(hub):
     release = threading.Event()
     hub.send_weights = lambda output, content: (output.write(content[:200_000]), release.wait(60))

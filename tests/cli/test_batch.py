@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from systems import is_private
 
 from outrider.cli.answers_file import locked
 
@@ -78,7 +79,7 @@ def test_deleted_answers_and_new_prompts_end_in_input_order(batch, out):
     out.chmod(0o600)
     assert "in 3 answers" in batch(lines=[{"id": "new", "prompt": "Hi"}, *LINES]).err
     assert (answers(out)[0]["id"], answers(out)[1:]) == ("new", expected)
-    assert out.stat().st_mode & 0o777 == 0o600
+    assert is_private(out)
 
 
 def test_other_prompts_or_options_are_refused_and_the_file_kept(batch, out):

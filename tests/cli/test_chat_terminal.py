@@ -2,7 +2,6 @@
 
 import json
 import signal
-import stat
 import sys
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 from servers import END, write_reciter
+from systems import is_private, needs_links
 
 from outrider.cli import chat as command
 from outrider.cli.terminal import editor, saved, session
@@ -104,7 +104,7 @@ def test_history_reaches_the_disk_only_under_remember_and_is_cleared_with_the_ca
     assert not holders()
     remember = "--max-tokens", 2, "--remember"
     chat("secret\\", "two", options=remember)
-    assert [stat.S_IMODE(path.stat().st_mode) for path in holders()] == [0o600]
+    assert len(holders()) == 1 and is_private(*holders())
     history = editor._PrivateHistory(holders()[0])
     assert list(history.load_history_strings()) == ["secret\ntwo"]
     outrider("cache", "clear")
@@ -149,10 +149,11 @@ def test_a_loaded_chat_goes_on_as_the_saved_one_would_have(chat):
     whole = chat("Hi", "/save 'a b.json'", "Ho", options=("--max-tokens", 6, "--system", "Be brief."))
     assert chat("/load a b.json", "Ho").asked == whole.asked[1:]
     assert json.loads(Path("a b.json").read_text())["version"] == 1
-    assert stat.S_IMODE(Path("a b.json").stat().st_mode) == 0o600
+    assert is_private(Path("a b.json"))
 
 
 @pytest.mark.heavy
+@needs_links
 def test_nothing_is_replaced_unasked_but_an_earlier_state_of_the_same_chat(chat):
     Path("notes").write_text("mine")
     Path("link").symlink_to("kept")

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from systems import needs_signals, needs_unix_files
 
 OUTRIDER = [sys.executable, "-m", "outrider"]
 PIPES = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -22,6 +23,7 @@ def long_job(model, prompts):
         process.kill()
 
 
+@needs_signals
 def test_ctrl_c_gives_status_130_and_keeps_what_was_printed(long_job):
     first = long_job.stdout.readline()
     long_job.send_signal(signal.SIGINT)
@@ -34,10 +36,10 @@ def test_ctrl_c_gives_status_130_and_keeps_what_was_printed(long_job):
 def test_ctrl_c_does_not_wait_for_a_long_pass():
     # Like a long op, the key derivation runs without the GIL and without looking for signals.
     script = """
-import hashlib, os, signal, threading
+import hashlib, signal, threading
 from outrider.cli.interrupts import exit_promptly_on_interrupt
 with exit_promptly_on_interrupt():
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
     hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)
 """
     assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 130
@@ -57,6 +59,7 @@ def test_an_encoding_that_lacks_a_character_does_not_crash(model):
     assert b"\\ufffd" in done.stdout
 
 
+@needs_unix_files
 def test_an_undecodable_argument_is_refused(model):
     done = subprocess.run(
         [*OUTRIDER, "generate", "--model", model, b"caf\xe9"], env=os.environ | {"PYTHONUTF8": "1"}, **PIPES

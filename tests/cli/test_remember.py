@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from drivers import generate as generate_with
 from drivers import open_driver
+from systems import is_private
 
 from outrider import LLM, SamplingParams
 from outrider.backends.native.packed_cache import private_directory
@@ -54,7 +55,7 @@ def test_without_the_flag_only_packed_weights_are_written(generate, packed_weigh
 def test_it_is_private_and_listed_and_cleared(outrider, generate, model):
     assert generate("Hi", "--remember").status == 0
     [path] = journals()
-    assert [entry.stat().st_mode & 0o777 for entry in (path.parent, path)] == [0o700, 0o600]
+    assert is_private(path.parent, path)
     assert any("remembered" in line and str(model) in line for line in outrider("cache", "list").out.splitlines())
     outrider("cache", "clear")
     assert not any(entry.stat().st_size for entry in path.parent.iterdir())
@@ -130,7 +131,7 @@ def test_a_full_file_keeps_its_newer_half(monkeypatch):
         kept.append(bytes(100), bytes([number]))
     [(path, name)] = journals().items()
     numbers = [answer[0] for _, answer in kept.read()]
-    assert (name, path.stat().st_mode & 0o777, numbers) == ("model", 0o600, list(range(numbers[0], 100)))
+    assert (name, is_private(path), numbers) == ("model", True, list(range(numbers[0], 100)))
     assert 1800 < path.stat().st_size <= 4000
 
 

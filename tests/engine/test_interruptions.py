@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from contextlib import suppress
 import pytest
 from drivers import answer, generate, open_driver, outcome, pages_in_use, random_prompt
 from programs import VERSION_1
+from systems import needs_fork, needs_limits, needs_proc
 from tiny_models import EAGLE_TARGET, FIXTURES
 
 from outrider import SamplingParams
@@ -76,6 +76,7 @@ def holds_in_a_child(check):
 
 
 @pytest.mark.heavy
+@needs_proc
 def test_a_child_forked_during_another_threads_passes_answers_with_threads_of_its_own():
     driver = open_driver(EAGLE_TARGET, "recycle", threads=3)
     right = outcome(answer(driver, PROMPT, temperature=0))
@@ -110,6 +111,7 @@ def test_a_child_forked_during_another_threads_passes_answers_with_threads_of_it
     ],
     ids=["torch", "program", "ranks"],
 )
+@needs_fork
 def test_a_forked_child_works_or_says_why_not_and_its_exit_spares_the_parent(model, options, said):
     script = f"""
 import os, signal, sys
@@ -139,7 +141,10 @@ assert os.wait()[1] == 0 and ask(3) == right
         (["chat"], 0, "runs on 1"),
     ],
 )
+@needs_limits
 def test_a_system_with_no_thread_to_give_gets_advice_and_no_traceback(tiny_llama, command, status, said):
+    import resource
+
     def exhaust():
         """A thread's stack is as large as this limit, and so cannot be had."""
         resource.setrlimit(resource.RLIMIT_STACK, (1 << 37, resource.RLIM_INFINITY))

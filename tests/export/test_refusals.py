@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from systems import needs_signals
 from tiny_models import EAGLE_TARGET, FIXTURES
 
 from outrider import InputError
@@ -84,8 +85,10 @@ def test_a_fault_at_any_moment_of_writing_leaves_the_earlier_export(program, mon
     assert _contents(program.parent) == before
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
-def test_an_export_that_is_killed_leaves_nothing_past_the_next_one(program, number):
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGKILL"])
+@needs_signals
+def test_an_export_that_is_killed_leaves_nothing_past_the_next_one(program, name):
+    number = signal.Signals[name]
     script = f"""
 import os, pathlib, time
 from outrider.cli.interrupts import cleaning_up_on_termination

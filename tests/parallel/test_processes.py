@@ -10,6 +10,7 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 from servers import serving, until
+from systems import needs_signals
 from tiny_models import FIXTURES, write_llama
 
 ENDLESS = {"prompt": "Hi", "max_tokens": 900_000, "ignore_eos": True, "stream": True}
@@ -31,7 +32,7 @@ def wait_until_gone(processes):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("sent", "reason"), [(signal.SIGKILL, b"has ended"), (signal.SIGSTOP, b"has been silent")])
+@pytest.mark.parametrize(("sent", "reason"), [("kill", b"has ended"), ("suspend", b"has been silent")])
 def test_a_rank_that_is_lost_fails_the_requests_and_ends_the_rest(roomy, sent, reason):
     with serving(roomy, "--pipeline-parallel", 2) as server:
         response = server.send("/v1/completions", ENDLESS).getresponse()
@@ -39,7 +40,7 @@ def test_a_rank_that_is_lost_fails_the_requests_and_ends_the_rest(roomy, sent, r
         [rank], family = ranks_of(server)
         listening = [c for process in (rank, rank.parent()) for c in process.net_connections() if c.status == "LISTEN"]
         assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
-        rank.send_signal(sent)
+        getattr(rank, sent)()
         last = response.read().splitlines()[-2]
         assert b"rank_lost" in last and reason in last
         assert server.process.wait(60) == 1
@@ -47,6 +48,7 @@ def test_a_rank_that_is_lost_fails_the_requests_and_ends_the_rest(roomy, sent, r
 
 
 @pytest.mark.heavy
+@needs_signals
 def test_signals_to_all_ranks_let_the_leader_finish(roomy):
     with serving(roomy, "--tensor-parallel", 2) as server:
         response = server.send("/v1/completions", ENDLESS | {"max_tokens": 50}).getresponse()

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import shutil
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from public_surface import run
 from servers import serving
+from systems import needs_unix_files
 
 from outrider import LLM, InputError, SamplingParams
 
@@ -66,8 +66,9 @@ def test_outrider_api_key_guards_the_server(tiny_llama, monkeypatch):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("variables", [{}, {"NO_COLOR": 1}])
+@needs_unix_files
 def test_no_color_keeps_colours_off_a_terminal(tiny_llama, variables):
-    reader, terminal = pty.openpty()
+    reader, terminal = os.openpty()
     options = "--drafter", tiny_llama, "--draft-tokens", 2, "--ignore-eos", "--show-drafts"
     with os.fdopen(reader, "rb", buffering=0) as screen, os.fdopen(terminal, "wb") as output:
         assert generate(tiny_llama, *options, stdout=output, TERM="xterm", **variables).returncode == 0

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 
 import psutil
@@ -91,7 +92,8 @@ def ask(server, path, body):
     data = body if isinstance(body, bytes) else json.dumps(body, ensure_ascii=False, separators=",:").encode()
     before, status = psutil.Process(server.process.pid).memory_info().rss, Path(f"/proc/{server.process.pid}/status")
     reply = server.ask(path, data)
-    assert int(re.search(r"VmHWM:\s+(\d+)", status.read_text())[1]) * 1024 - before < 300e6
+    if sys.platform == "linux":
+        assert int(re.search(r"VmHWM:\s+(\d+)", status.read_text())[1]) * 1024 - before < 300e6
     return reply
 
 

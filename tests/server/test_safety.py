@@ -7,6 +7,7 @@ import sys
 import openai
 import pytest
 from servers import serving, until
+from systems import needs_signals
 from tiny_models import write_llama
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -150,6 +151,7 @@ def test_a_fault_fails_one_request_and_a_client_that_never_reads_stalls_none(gua
 
 
 @pytest.mark.heavy
+@needs_signals
 def test_sigterm_lets_requests_finish_up_to_the_deadline(roomy):
     with serving(roomy, "--shutdown-timeout", 4) as server:
         short, endless = (

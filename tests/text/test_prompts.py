@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from systems import needs_unix_files
 
 from outrider.errors import InputError
 from outrider.text import json_lines
@@ -128,6 +129,7 @@ def test_a_dash_reads_standard_input(monkeypatch):
     assert read_prompts(Path("-")) == [PromptLine(1, "first", None, "writing")]
 
 
+@needs_unix_files
 def test_a_pipe_works():
     reader, writer = os.pipe()
     os.write(writer, LINES[1].encode())

@@ -7,6 +7,7 @@ import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
+from systems import needs_links
 from tiny_tokenizer import WORDS, write_tokenizer
 
 from outrider.checkpoints.tokenizer_data import read_tokenizer
@@ -56,6 +57,7 @@ def test_a_damaged_file_is_named(folder, name, data):
         Tokenizer.load(read_tokenizer(folder))
 
 
+@needs_links
 def test_a_link_to_a_deleted_tokenizer_is_an_error(tmp_path):
     (tmp_path / "tokenizer.json").symlink_to(tmp_path / "gone")
     with pytest.raises(InputError, match=r"tokenizer\.json is missing"):

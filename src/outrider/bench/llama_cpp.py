@@ -3,9 +3,9 @@
 import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -19,6 +19,7 @@ from outrider.bench.race import Answer, Case, Contender
 from outrider.engine.config import one_of
 from outrider.errors import InputError
 from outrider.progress import progress
+from outrider.system import OWN_GROUP, adopt, read_at, set_suspended
 
 _HOST = "127.0.0.1"
 _START_SECONDS = 600
@@ -91,16 +92,16 @@ class Server:
             if time.monotonic() > deadline:
                 raise self._failure(f"was not ready after {_START_SECONDS} seconds")
             time.sleep(0.05)
-        self._process.send_signal(signal.SIGSTOP)
+        set_suspended(self._process.pid, True)
 
     def post(self, path: str, body: object) -> Any:
         """The server is stopped again afterwards, as idle threads that spin would slow whatever is timed next."""
-        self._process.send_signal(signal.SIGCONT)
+        set_suspended(self._process.pid, False)
         try:
             status, data = self._exchange("POST", path, json.dumps(body), _ANSWER_SECONDS)
         except (OSError, HTTPException) as error:
             raise self._failure(f"did not answer ({error})") from None
-        self._process.send_signal(signal.SIGSTOP)
+        set_suspended(self._process.pid, True)
         try:
             if status == 200:
                 return json.loads(data)
@@ -125,7 +126,7 @@ class Server:
 
     def _failure(self, what: str) -> InputError:
         size = os.fstat(self._log.fileno()).st_size
-        tail = os.pread(self._log.fileno(), 2000, max(size - 2000, 0)).decode(errors="replace").splitlines()[-8:]
+        tail = read_at(self._log.fileno(), 2000, max(size - 2000, 0)).decode(errors="replace").splitlines()[-8:]
         advice = "Check that it is that engine's recent llama-server, and that the GGUF files are of the same model."
         return InputError("\n  ".join([f"The server for {self._name} {what}. {advice}", *tail]))
 
@@ -136,24 +137,35 @@ def serving(name: str, command: Sequence[str]) -> Iterator[Server]:
     with socket.socket() as probe:
         probe.bind((_HOST, 0))
         port = probe.getsockname()[1]
-    with tempfile.TemporaryFile() as log, subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0) as guard:
+    with tempfile.TemporaryFile() as log, _guarded_group() as group:
         try:
             process = subprocess.Popen(
                 [*command, "--host", _HOST, "--port", str(port)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                process_group=guard.pid,
+                **group,
             )
         except OSError as error:
             raise InputError(f"Cannot run {command[0]}: {error.strerror}. Name a llama-server program.") from None
         try:
+            adopt(process.pid)
             server = Server(name, process, port, log)
             server.wait_until_ready()
             yield server
         finally:
             process.kill()
             process.wait()
+
+
+@contextmanager
+def _guarded_group() -> Iterator[dict[str, Any]]:
+    """The options with which `Popen` puts a process into it."""
+    if sys.platform == "win32":  # where `adopt` is the guard
+        yield OWN_GROUP
+        return
+    with subprocess.Popen(_GUARD, stdin=subprocess.PIPE, **OWN_GROUP) as guard:
+        yield {"process_group": guard.pid}
 
 
 class _Contender:

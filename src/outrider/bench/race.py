@@ -12,6 +12,7 @@ from outrider.engine.driver import Driver
 from outrider.engine.results import Round
 from outrider.engine.sampling import SamplingParams
 from outrider.progress import progress
+from outrider.system import children_seconds
 from outrider.text.prompts import PromptLine
 
 _WARM_UP_TOKENS = 32
@@ -76,20 +77,20 @@ class OutsideLoad:
     """How busy other programs keep the processor. Engines suffer unequally from that, so it skews the ratios."""
 
     def __init__(self) -> None:
-        self._started = time.monotonic()
+        self._started = time.perf_counter()
         self._seconds = _outside_seconds()
 
     def cores(self) -> float:
         """The mean number of cores taken since the start. A child counts as our own once it has been waited for."""
-        return max(_outside_seconds() - self._seconds, 0) / (time.monotonic() - self._started)
+        return max(_outside_seconds() - self._seconds, 0) / (time.perf_counter() - self._started)
 
 
 def _outside_seconds() -> float:
     cpus = psutil.cpu_times(percpu=True)
     usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cpus))
-    busy = sum(cpu.user + cpu.nice + cpu.system for number, cpu in enumerate(cpus) if number in usable)
+    busy = sum(cpu.user + getattr(cpu, "nice", 0) + cpu.system for number, cpu in enumerate(cpus) if number in usable)
     own = os.times()
-    return busy - (own.user + own.system + own.children_user + own.children_system)
+    return busy - (own.user + own.system + children_seconds())
 
 
 # Prompts

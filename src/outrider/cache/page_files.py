@@ -22,6 +22,7 @@ import xxhash
 
 from outrider.backends.backend import Bytes
 from outrider.backends.native.packed_cache import directory
+from outrider.system import move
 
 _VERSION = 1
 _MARK = b"\xffprompt\xfe"
@@ -131,7 +132,7 @@ class PageFolder:
                     file.write(page.data)
                     file.write(self._trailer(name, page))
                 os.utime(partial, ns=(used_at, used_at))
-                partial.replace(path)
+                move(partial, path)
             finally:
                 partial.unlink(missing_ok=True)
         return True

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
-from pathlib import PurePosixPath
+from pathlib import PurePath, PurePosixPath
 
 from outrider.checkpoints.tensor import some_of
 from outrider.errors import InputError
@@ -42,7 +42,7 @@ def choose_gguf(source: str, names: Collection[str], wanted: str) -> str | None:
         first = parts_of(wanted)[0].lower()
         found = [name for name in names if name.lower() == first]
         return _only(source, found or [name for name in names if name.lower().endswith(f"/{first}")])
-    is_drafter = _DRAFTER.search(PurePosixPath(source).name)
+    is_drafter = _DRAFTER.search(PurePath(source).name)
     files = _first_files(names) if is_drafter else model_files(names)
     for tag in [wanted] if wanted else _USUAL_TAGS:
         # A whole word, so that F16 is not BF16 and Q6_K is not Q6_K_L.

@@ -67,7 +67,7 @@ class HubName(NamedTuple):
     @classmethod
     def parse(cls, name: str) -> "HubName | None":
         """OWNER/REPO, with :FILE and @REVISION in either order, or the address of the repository or a file in it."""
-        if len(name) > _LONGEST_NAME:
+        if len(name) > _LONGEST_NAME or "\\" in name:  # C:\model is no tag of a repository C.
             return None
         if site := re.match(_SITE, name, re.IGNORECASE):
             path, _, query = name[site.end() :].partition("#")[0].partition("?")

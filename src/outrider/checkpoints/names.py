@@ -70,7 +70,8 @@ def hub_name(name: str) -> HubName:
     """For a name that is no existing path."""
     parsed, is_file = HubName.parse(name), name.lower().endswith(".gguf")
     # OWNER/REPO/FILE.gguf looks just like a path.
-    if is_file and ":" not in name and (not parsed or name.count("/") < 2 or Path(name.partition("/")[0]).is_dir()):
+    has_tag = ":" in os.path.splitdrive(name)[1]
+    if is_file and not has_tag and (not parsed or name.count("/") < 2 or Path(name.partition("/")[0]).is_dir()):
         raise InputError(f"The file {name} does not exist. Check the path.")
     if parsed and parsed.file and "/" not in parsed.repo:
         raise InputError(f"{name} has no owner. Write OWNER/{name} for the hub, or {OLLAMA}{name} for Ollama's copy.")

@@ -20,6 +20,7 @@ from outrider.checkpoints.quantized.ggml import dequantise
 from outrider.checkpoints.random_weights import RandomCheckpoint
 from outrider.checkpoints.tensor import StoredTensor, damaged, reading
 from outrider.errors import InputError
+from outrider.system import read_at
 
 Integers = NDArray[np.int64]
 
@@ -103,7 +104,7 @@ def _open_rows(table: Module, width: int) -> tuple[int, Callable[[Integers], Flo
 
 
 class _Plane:
-    """The rows of some tensors, one after another. The files stay open, so they may be moved or deleted meanwhile.
+    """The rows of some tensors, one after another. The files stay open, so on Unix they may be moved or deleted.
 
     A memory map would count the rows' surroundings as resident, and kill the process if a file shrank.
     """
@@ -133,7 +134,7 @@ class _Plane:
         if sys.platform == "linux":
             for descriptor, offset in places:  # so that the disk fetches them all at once
                 os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
-        found = [os.pread(descriptor, size, offset) for descriptor, offset in places]
+        found = [read_at(descriptor, size, offset) for descriptor, offset in places]
         if len(content := b"".join(found)) < len(rows) * size:
             short = self._shards[shards[np.argmin(list(map(len, found)))]]
             raise damaged(short.file.path, "it was truncated while in use")

@@ -137,7 +137,8 @@ def _other_files(folder: Path) -> list[Path]:
 
 def _older_llama_cpp_files() -> Files:
     """It kept them in one folder, as OWNER_REPO_FILE."""
-    usual = _expanded("~/Library/Caches") if sys.platform == "darwin" else _from_environment("XDG_CACHE_HOME")
+    variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
+    usual = _expanded("~/Library/Caches") if sys.platform == "darwin" else _from_environment(variable)
     folder = _from_environment("LLAMA_CACHE") or (usual or _expanded("~/.cache")) / "llama.cpp"
     return {path.name: path for path in _glob(folder, "*.gguf")}
 

@@ -20,6 +20,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from outrider.errors import InputError
+from outrider.system import move
 from outrider.text.prompts import PromptLine
 
 _VERSION = 1
@@ -165,7 +166,7 @@ class AnswersFile:
                         copy.write(file.readline().removeprefix(b"\xef\xbb\xbf"))
                     copy.flush()
                     os.fsync(copy.fileno())
-                partial.replace(real)
+                move(partial, real)
         finally:
             partial.unlink(missing_ok=True)
 

@@ -12,7 +12,6 @@ from outrider.drafters import traffic
 from outrider.drafters.learned import LEARNED, shelves
 from outrider.drafters.recycle.journal import journals
 from outrider.drafters.recycle.seed import cached_seeds
-from outrider.errors import InputError
 from outrider.machine import format_size
 from outrider.text.terminal import one_line
 
@@ -29,14 +28,14 @@ def list_cache() -> None:
 def clear_cache() -> None:
     """Remove what --remember has kept, and the packed weights, which are made again when needed. Downloads are kept."""
     entries, (folders, files) = _entries(), _folders()
-    for entry in entries:
-        packed_cache.remove(entry)
     try:
         for shelf in shelves():
             shutil.rmtree(shelf)
         page_files.clear()
     except OSError as error:
-        raise InputError(f"Cannot remove {error.filename}: {error.strerror}. Check the folder's permissions.") from None
+        raise packed_cache.cannot_remove(error) from None
+    for entry in reversed(entries):  # The weights last: Windows keeps those in use, and the user's text must still go.
+        packed_cache.remove(entry)
     _say(f"Removed {_total(entries, folders, files)} from {packed_cache.directory()}")
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -9,6 +10,10 @@ from contextlib import contextmanager, suppress
 
 _GRACE_SECONDS = 0.5
 _SHOW_CURSOR = b"\x1b[?25h\n"  # a progress bar hides it
+if sys.platform == "win32":
+    _HANG_UP = signal.SIGBREAK
+else:
+    _HANG_UP = signal.SIGHUP
 
 
 @contextmanager
@@ -17,12 +22,12 @@ def exit_promptly_on_interrupt() -> Iterator[None]:
 
     If the block has not been left soon after the signal, the process ends at once. So it must need no cleaning up.
     """
-    reader, writer = os.pipe()
+    reader, writer = socket.socketpair()  # Windows wakes no pipe.
     left = threading.Event()
 
     def watch() -> None:
-        with os.fdopen(reader, "rb", buffering=0) as signals:
-            while number := signals.read(1):
+        with reader:
+            while number := reader.recv(1):
                 if number[0] == signal.SIGINT and not left.wait(_GRACE_SECONDS):
                     if os.isatty(2):
                         os.write(2, _SHOW_CURSOR)
@@ -30,14 +35,14 @@ def exit_promptly_on_interrupt() -> Iterator[None]:
 
     with suppress(RuntimeError):  # With no thread to spare, Ctrl-C is only slower.
         threading.Thread(target=watch, daemon=True).start()
-    os.set_blocking(writer, False)
-    previous = signal.set_wakeup_fd(writer)
+    writer.setblocking(False)
+    previous = signal.set_wakeup_fd(writer.fileno())
     try:
         yield
     finally:
         left.set()
         signal.set_wakeup_fd(previous)
-        os.close(writer)
+        writer.close()
 
 
 @contextmanager
@@ -56,7 +61,7 @@ def deferring_interrupt() -> Iterator[Callable[[], bool]]:
 @contextmanager
 def cleaning_up_on_termination() -> Iterator[None]:
     """`kill` and a closed terminal end the block by an exception, as Ctrl-C does, so that it removes its files."""
-    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    numbers = [number for number in (signal.SIGTERM, _HANG_UP) if signal.getsignal(number) == signal.SIG_DFL]
     for number in numbers:
         signal.signal(number, lambda number, frame: sys.exit(128 + number))
     try:

@@ -35,7 +35,8 @@ _EXAMPLE = '{"method": "eagle3", "model": "DRAFTER", "num_speculative_tokens": 3
 def read_adapter(text: str) -> tuple[str | None, str]:
     """The name, if any, and the folder in `[NAME=]DIR`."""
     name, equals, folder = text.partition("=")
-    if not equals or os.sep in name or os.path.isdir(text):  # noqa: PTH112  (Path.is_dir raises on a long name)
+    # Path.is_dir raises on a long name.
+    if not equals or {"/", os.sep} & set(name) or os.path.isdir(text):  # noqa: PTH112
         name, folder = "", text
     if not folder:
         raise InputError(f"--lora takes DIR or NAME=DIR, but {text[:40]!r} names no folder.")

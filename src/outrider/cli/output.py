@@ -1,14 +1,15 @@
 """What the commands write on the standard streams."""
 
+import errno
 import io
 import logging
 import os
-import shlex
 import sys
 import time
 from typing import TYPE_CHECKING
 
 from outrider.engine.results import Piece, Result
+from outrider.system import command_line
 from outrider.text.terminal import printable
 
 if TYPE_CHECKING:  # Every command imports this file, and `--help` should not wait for the engine.
@@ -20,9 +21,24 @@ def prepare_streams() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115
+    if sys.platform == "win32":
+        _prepare_on_windows()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("outrider").addHandler(_WARNINGS)
+
+
+if sys.platform == "win32":
+
+    def _prepare_on_windows() -> None:
+        """A pipe or file would get a legacy code page and other line ends, and an old console no colours."""
+        import colorama
+
+        colorama.just_fix_windows_console()
+        for stream in (sys.stdin, sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+                encoding = None if os.environ.get("PYTHONIOENCODING") else "utf-8"
+                stream.reconfigure(encoding=encoding, errors=stream.errors, newline="\n")
 
 
 def note(message: str) -> None:
@@ -32,8 +48,13 @@ def note(message: str) -> None:
 
 def write(text: str) -> None:
     """Flushed at once, so that nothing is lost if the process is stopped."""
-    sys.stdout.write(text)
-    sys.stdout.flush()
+    try:
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    except OSError as error:
+        if sys.platform == "win32" and error.errno == errno.EINVAL:  # its word for a closed pipe
+            raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from None
+        raise
 
 
 class _Warnings(logging.Handler):
@@ -109,5 +130,5 @@ def hint_at_a_better_drafter(driver: "Driver") -> None:
     if rows := published_for(driver.name):
         advice = f"try --drafter {rows[0].drafter} ({rows[0].kind}; published for this model, untested here)"
     else:
-        advice = f"train a drafter: outrider train --model {shlex.quote(driver.name)} --output DIR"
+        advice = f"train a drafter: outrider train --model {command_line([driver.name])} --output DIR"
     note(f"Drafting without a trained drafter. For more speed, {advice}")

@@ -2,7 +2,6 @@
 
 import os
 import re
-import select
 import stat
 import sys
 from array import array
@@ -25,6 +24,7 @@ from outrider.engine.request import Request
 from outrider.engine.sampling import SamplingParams
 from outrider.errors import InputError
 from outrider.progress import progress
+from outrider.system import is_readable
 from outrider.text.json_lines import read_text, source_name
 from outrider.text.messages import check_text
 from outrider.text.prompts import PromptLine
@@ -84,12 +84,12 @@ def _input_is_offered() -> bool:
         return os.lseek(source, 0, os.SEEK_CUR) == 0  # or else it is being read by a loop around this command
     if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
         return False
-    if not (ready := select.select([source], [], [], _PIPE_SECONDS)[0]):
+    if not (ready := is_readable(source, _PIPE_SECONDS)):
         note(
             f"Warning: nothing came on standard input in {_PIPE_SECONDS} seconds, so it is left unread. To wait for a "
-            "slow program, give no prompt argument. To skip this wait, add </dev/null."
+            f"slow program, give no prompt argument. To skip this wait, add <{os.devnull}."
         )
-    return bool(ready)
+    return ready
 
 
 def _piped_text() -> str:

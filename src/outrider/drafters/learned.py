@@ -19,6 +19,7 @@ from outrider.checkpoints import Checkpoint, Config
 from outrider.drafters.records import key_of
 from outrider.drafters.traffic import Exchange, Traffic, split
 from outrider.errors import InputError
+from outrider.system import move
 
 FORMAT_VERSION = 1
 LEARNED = "learned"  # what people are told that such a drafter is called
@@ -63,7 +64,7 @@ class Shelf:
             path.chmod(0o600)
         earlier = self.drafters()
         number = max(time.time_ns(), *(int(path.name) + 1 for path in earlier), 0)  # even if the clock was set back
-        drafter.rename(self.path / str(number))
+        move(drafter, self.path / str(number))
         for path in earlier[_KEPT - 1 :]:
             shutil.rmtree(path, ignore_errors=True)
 
@@ -74,7 +75,7 @@ class Shelf:
             "in_vain": 0 if adopted else self._last_attempt()[1] + 1,
         }
         (partial := self.work / _ATTEMPT).write_text(json.dumps(attempt))
-        partial.replace(self.path / _ATTEMPT)
+        move(partial, self.path / _ATTEMPT)
 
     def has_news(self) -> bool:
         """Whether enough has come since the last attempt. Each one in vain doubles that, up to all that it had."""

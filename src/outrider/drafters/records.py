@@ -16,6 +16,7 @@ from outrider.backends.native import packed_cache
 from outrider.checkpoints import Checkpoint, Config
 from outrider.checkpoints.names import existing_path, named_on_hub, names_of
 from outrider.errors import InputError
+from outrider.system import move
 
 FORMAT_VERSION = 1
 
@@ -41,7 +42,7 @@ def record_trained(drafter: Path, target: Checkpoint, adapter: str | None = None
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(f".{os.getpid()}.partial")
     partial.write_text(json.dumps(record, indent=1))
-    partial.replace(path)
+    move(partial, path)
 
 
 def trained_for(target: Checkpoint, adapters: Sequence[str] = (), since: float = 0) -> list[str]:

@@ -2,7 +2,6 @@
 
 import gc
 import hashlib
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Sequence
@@ -23,6 +22,7 @@ from outrider.engine.results import Piece, Result
 from outrider.engine.sampling import ModelDefaults, SamplingParams, sampling_settings
 from outrider.errors import InputError
 from outrider.models.registry import LoadedTarget
+from outrider.system import at_fork
 from outrider.text.stream import Streams, TextStream
 
 Sink = Callable[[Piece | Exception], None]
@@ -323,4 +323,4 @@ def _resume_in_child() -> None:
     _paused.clear()
 
 
-os.register_at_fork(before=_pause_for_fork, after_in_parent=_resume_in_parent, after_in_child=_resume_in_child)
+at_fork(before=_pause_for_fork, after_in_parent=_resume_in_parent, after_in_child=_resume_in_child)

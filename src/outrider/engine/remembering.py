@@ -105,7 +105,8 @@ def _build() -> bytes:
     """
     from importlib.metadata import version  # as importing ml_dtypes takes longer than the rest of a start
 
-    libraries = np.__version__, version("ml-dtypes"), platform.libc_ver(), platform.mac_ver()[0], processor_name()
+    system = platform.libc_ver(), platform.mac_ver()[0], platform.win32_ver()[1]
+    libraries = np.__version__, version("ml-dtypes"), system, processor_name()
     digest, now = hashlib.sha256(repr(libraries).encode()), time.time_ns()
     for path in (Path(_core.__file__), *sorted(Path(__file__).parents[1].rglob("*.py"))):
         digest.update(path.read_bytes())

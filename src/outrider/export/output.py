@@ -15,6 +15,7 @@ from outrider.checkpoints.tokenizer_data import tokenizer_files
 from outrider.errors import InputError
 from outrider.pte.manifest import append_seal
 from outrider.pte.tokenizer_folder import folder_beside
+from outrider.system import move
 
 _STAGING = ".outrider-export-"
 
@@ -60,8 +61,10 @@ def write_output(path: Path, program: Callable[[BinaryIO], None], tokenizer: Map
 def _remove_abandoned(folder: Path) -> None:
     """What exports have left that were killed outright. One that holds a user's earlier tokenizer is spared."""
     for staged in folder.glob(f"{_STAGING}*/program"):
-        with suppress(OSError), FileLock(staged.with_name("lock"), blocking=False):
-            if not staged.with_name("earlier").exists():
+        with suppress(OSError):
+            with FileLock(staged.with_name("lock"), blocking=False):  # Windows cannot remove it while it is held.
+                is_spared = staged.with_name("earlier").exists()
+            if not is_spared:
                 shutil.rmtree(staged.parent)
 
 
@@ -78,13 +81,13 @@ def _swap_in(staged: Path, path: Path) -> None:
     """The program moves last. Until it has, the earlier tokenizer can be put back."""
     new, folder, old = folder_beside(staged), folder_beside(path), staged.with_name("earlier")
     if not new.exists():
-        staged.replace(path)
+        move(staged, path)
         return
     try:
         if folder.exists():
             folder.rename(old)
-        new.rename(folder)
-        staged.replace(path)
+        move(new, folder)
+        move(staged, path)
     finally:
         if staged.exists():
             if not new.exists():

@@ -1,11 +1,11 @@
 """The report, for people."""
 
-import shlex
 from collections.abc import Mapping
 from typing import Any
 
 from outrider.inspection.report import Acceptance, Report, Tried
 from outrider.machine import format_size
+from outrider.system import command_line
 
 
 def render(report: Report) -> str:
@@ -55,7 +55,7 @@ def _tried(tried: Tried) -> str:
 
 def _advice(report: Report) -> str:
     options = " ".join(f"--drafter-option {option}" for option in report.mend)
-    train = f"outrider train --model {shlex.quote(report.target['name'])} --output DIR"
+    train = command_line(["outrider", "train", "--model", report.target["name"], "--output", "DIR"])
     if report.verdict == "mended":
         return f"The drafter's settings do not fit this target. To mend them, add:\n  {options}"
     if report.drafter["kind"] == "n-gram":

@@ -10,7 +10,8 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
@@ -296,18 +297,27 @@ def _start_workers(ranks: int, worker: Worker, meeting: Path, watchdog: Watchdog
             process.kill()
         shutil.rmtree(meeting.parent, ignore_errors=True)
 
-    # A signal that this thread blocks stays blocked in a child, so Ctrl-C cannot catch one half started.
-    resource_tracker.ensure_running()  # first, as starting it unblocks the signal
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
+    with _interrupt_blocked():
         for process in processes:
             process.start()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
     watchdog.clean_up = clean_up
     at_own_exit(clean_up)
     at_own_exit(watchdog.quiet_end)  # which runs first
     _when_any_ends(processes, lambda n: watchdog.lose(f"Rank {n + 1} has ended, so the others stop too."))
+
+
+@contextmanager
+def _interrupt_blocked() -> Iterator[None]:
+    """A signal that this thread blocks stays blocked in a child, so Ctrl-C cannot catch one half started."""
+    if sys.platform == "win32":
+        yield
+        return
+    resource_tracker.ensure_running()  # first, as starting it unblocks the signal
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 def _run(worker: Worker, rank_info: RankInfo, meeting: Path) -> None:

@@ -25,6 +25,7 @@ from outrider.backends.backend import Span
 from outrider.checkpoints.matrices import Floats
 from outrider.errors import InputError
 from outrider.parallel.layout import Layout
+from outrider.system import at_fork
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -194,7 +195,7 @@ def _address_towards(host: str) -> str:
 def at_own_exit(action: Callable[[], None]) -> None:
     """Not at that of a forked child, which would take its parent's ranks with it."""
     atexit.register(action)
-    os.register_at_fork(after_in_child=lambda: atexit.unregister(action))
+    at_fork(after_in_child=lambda: atexit.unregister(action))
 
 
 class Watchdog:

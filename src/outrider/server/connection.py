@@ -1,9 +1,9 @@
 """Closes connections that stall at any stage, and keeps their number within the process's descriptors."""
 
 import asyncio
-import resource
 import socket
 import struct
+import sys
 import time
 from http import HTTPStatus
 from typing import Any, cast
@@ -24,12 +24,17 @@ MOST_AHEAD = 1 << 20  # bytes of further requests that are sent before a reply h
 SPARE_CONNECTIONS = 1024  # besides one for each place in the queue
 
 # asyncio accepts this many at once, and a few such batches are open before any can be closed.
-ACCEPT_BATCH = 8
+# On Windows it accepts them singly, and this is the length of the system's queue, which cannot be changed later.
+ACCEPT_BATCH = socket.SOMAXCONN if sys.platform == "win32" else 8
 _SPARE_DESCRIPTORS = 96  # for those, for files and for the pipes of grammars' trials
 
 
 def most_connections(places: int) -> int:
     """Raises the limit on descriptors if it must and can."""
+    if sys.platform == "win32":  # which has none for sockets
+        return places + SPARE_CONNECTIONS
+    import resource
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     others = psutil.Process().num_fds() + _SPARE_DESCRIPTORS
     wanted = others + places + SPARE_CONNECTIONS
@@ -108,7 +113,7 @@ class Connection(H11Protocol):
     def _drop(self, why: ApiError | None = None) -> None:
         """The client is told why if it has begun a request and has had no reply."""
         if self.transport.get_write_buffer_size():  # or the system would go on offering what it holds
-            reset = struct.pack("ii", 1, 0)
+            reset = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
             self.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, reset)
         elif why and self._begun and self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             reply = self._refusals.at("" if self.conn.our_state is h11.IDLE else self.scope["path"])(why)

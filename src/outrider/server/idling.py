@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 import os
-import signal
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,6 +16,7 @@ from outrider.engine.loading import CheckpointInfo
 from outrider.machine import available_memory
 from outrider.server.catalog import Model
 from outrider.server.pool import ModelPool
+from outrider.system import OWN_GROUP, adopt, set_suspended
 
 # docs/serving.md states these.
 _BEGIN_AFTER, _RESUME_AFTER = 20.0, 5.0  # seconds without a request
@@ -103,11 +103,12 @@ class Idling:
         try:
             # In a group of its own, Ctrl-C does not reach it, and nor does the signal that continues the server.
             process = await asyncio.create_subprocess_exec(
-                *command, stdin=pipe, stdout=pipe, stderr=asyncio.subprocess.STDOUT, process_group=0
+                *command, stdin=pipe, stdout=pipe, stderr=asyncio.subprocess.STDOUT, **OWN_GROUP
             )
         except OSError as error:
             _put_off(pupil)
             return _log.warning("Learning for %s cannot begin: %s.", model.name, error.strerror)
+        adopt(process.pid)
         assert process.stdin and process.stdout
         self._learner, model.learning = (pupil, process), True
         process.stdin.write(_job(model))
@@ -130,25 +131,26 @@ class Idling:
         return None
 
     def _pause(self) -> None:
-        """By a signal, which takes effect at once, however long the op that it is in."""
+        """By the system, so it takes effect at once, however long the op that it is in."""
         if self._learner and self._learner[0].model.learning:
-            self._signal(signal.SIGSTOP)
+            self._set_suspended(True)
             self._learner[0].model.learning = False
 
     def _resume(self) -> None:
         if self._learner and not self._learner[0].model.learning:
-            self._signal(signal.SIGCONT)
+            self._set_suspended(False)
             self._learner[0].model.learning = True
 
     def _dismiss(self) -> None:
         """Its memory is wanted. The attempt does not count, so it begins again later."""
         self._dismissed = True
-        self._signal(signal.SIGKILL)
-
-    def _signal(self, number: int) -> None:
         if self._learner and self._learner[1].returncode is None:
-            with suppress(ProcessLookupError):
-                os.kill(self._learner[1].pid, number)
+            with suppress(psutil.Error):  # asyncio's own `kill` may reap it before the loop can.
+                psutil.Process(self._learner[1].pid).kill()
+
+    def _set_suspended(self, suspended: bool) -> None:
+        if self._learner and self._learner[1].returncode is None:
+            set_suspended(self._learner[1].pid, suspended)
 
 
 def _takes_learned_drafters(model: Model) -> bool:

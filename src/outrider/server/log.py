@@ -1,7 +1,6 @@
 """One line for each request, with counts and timings. Nothing in it comes from the client."""
 
 import io
-import os
 import sys
 import threading
 import time
@@ -80,7 +79,8 @@ class _Unblocking(io.RawIOBase):
     """Hands what is written to a thread, and drops it if that has fallen too far behind."""
 
     def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+        # Unlike `os.write`, this knows a Windows console.
+        self._file = open(descriptor, "wb", buffering=0, closefd=False)  # noqa: SIM115
         self._lines: Queue[bytes] = Queue(_MOST_UNWRITTEN)
         self._dropped = 0
         self._thread = threading.Thread(target=self._run, name="log", daemon=True)
@@ -107,8 +107,8 @@ class _Unblocking(io.RawIOBase):
     def _run(self) -> None:
         while lines := self._lines.get():
             with suppress(OSError):  # A closed pipe or a full disk is no reason to stop serving.
-                while lines:
-                    lines = lines[os.write(self._descriptor, lines) :]
+                while lines and (written := self._file.write(lines)):
+                    lines = lines[written:]
 
 
 @contextmanager

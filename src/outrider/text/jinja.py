@@ -1,6 +1,8 @@
 """The dialect of Jinja that chat templates are written in. Imported on first use, as Jinja is slow to load."""
 
 import json
+import re
+import sys
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -61,4 +63,6 @@ def _refuse(reason: str) -> NoReturn:
 
 
 def _format_now(format: str) -> str:
+    if sys.platform == "win32":  # which writes %#d for %-d, a number without padding
+        format = re.sub("%[%-]", lambda found: found[0].replace("-", "#"), format)
     return datetime.now().strftime(format)

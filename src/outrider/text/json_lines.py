@@ -111,6 +111,8 @@ def _read_bytes(path: Path, most: int) -> bytes:
     try:
         if str(path) == "-":
             data = sys.stdin.buffer.read(most + 1) if sys.stdin else b""
+        elif path.is_dir():  # Windows would only say that access is denied.
+            raise IsADirectoryError
         elif path.stat().st_size > most:
             raise too_large
         else:

@@ -13,6 +13,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 _TICK, _GAP = 0.05, 0.5  # seconds
 _PR_SET_PDEATHSIG = 1
 
@@ -40,7 +42,10 @@ class RunningClock:
 
 def _give_way() -> None:
     """To every other program: for the processor, and when memory runs out."""
-    os.nice(19)
+    if sys.platform == "win32":
+        psutil.Process().nice(psutil.IDLE_PRIORITY_CLASS)
+    else:
+        os.nice(19)
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
 
@@ -56,7 +61,9 @@ def main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     _give_way()
     job = json.loads(sys.stdin.readline())
-    threading.Thread(target=_end_with_the_server, daemon=True).start()
+    # Windows ends it by other means, and there a pending read of standard input can block the loading of a library.
+    if sys.platform != "win32":
+        threading.Thread(target=_end_with_the_server, daemon=True).start()
     # Only now, since the threads that libraries start take their priority from this one.
     from outrider.checkpoints.hub import go_offline
     from outrider.engine.config import EngineConfig

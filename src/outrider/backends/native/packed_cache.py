@@ -9,6 +9,7 @@ import logging
 import mmap
 import os
 import shutil
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from numpy.typing import NDArray
 from outrider.backends.backend import Origin
 from outrider.errors import InputError
 from outrider.machine import format_size
+from outrider.system import move
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -50,7 +52,13 @@ class Entry:
 def directory() -> Path:
     if chosen := os.environ.get("OUTRIDER_CACHE"):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "outrider"
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "outrider"
+    # Release 0.1.0 used that on every system.
+    if sys.platform != "linux" and not os.environ.get("XDG_CACHE_HOME") and not usual.is_dir():
+        from platformdirs import user_cache_path
+
+        return user_cache_path("outrider", appauthor=False)
+    return usual
 
 
 def private_directory() -> Path:
@@ -68,11 +76,16 @@ def entries() -> list[Entry]:
 
 
 def remove(entry: Entry) -> None:
-    """Safe while the model runs: a mapping outlives its file's name."""
+    """Safe while the model runs: a mapping outlives its file's name, or on Windows keeps it from being removed."""
     try:
         entry.path.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"Cannot remove {entry.path}: {error.strerror}. Check the folder's permissions.") from None
+        raise cannot_remove(error) from None
+
+
+def cannot_remove(error: OSError) -> InputError:
+    in_use = "Stop any outrider that is using it, or check" if sys.platform == "win32" else "Check"
+    return InputError(f"Cannot remove {error.filename}: {error.strerror}. {in_use} the folder's permissions.")
 
 
 def fetch(key: str, size: int, origin: Origin, precision: str, pack: Callable[[], Iterable[Bytes]]) -> Bytes:
@@ -100,7 +113,7 @@ def fetch(key: str, size: int, origin: Origin, precision: str, pack: Callable[[]
 
 
 def in_memory(size: int, parts: Iterable[Bytes]) -> Bytes:
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY)
     _advise_huge_pages(memory)
     for part in parts:
         memory.write(part.data)
@@ -184,7 +197,7 @@ def _build(path: Path, size: int, described: dict[str, Any], pack: Callable[[], 
                 if any(Path(source).is_relative_to(private_directory().resolve()) for source in described["sources"]):
                     partial.chmod(0o600)
                 _write(file, described, pack())
-            partial.replace(path)
+            move(partial, path)
         finally:
             partial.unlink(missing_ok=True)
 

@@ -1,7 +1,6 @@
 """The torch back end's entry points."""
 
 import math
-import os
 from collections.abc import Sequence
 from typing import cast
 
@@ -36,6 +35,7 @@ from outrider.graph.graph import replay, trace
 from outrider.graph.ops import CacheKind, Forward, Matrix, StateKind, Vector
 from outrider.machine import format_size
 from outrider.progress import progress
+from outrider.system import at_fork
 
 _CACHE_TYPES = {
     "float32": torch.float32,
@@ -161,7 +161,7 @@ class TorchBackend:
         self.threads = 1 if self.forked else threads
         torch.set_num_threads(self.threads)
         if self.threads > 1:
-            os.register_at_fork(after_in_child=_use_one_thread_from_now_on)
+            at_fork(after_in_child=_use_one_thread_from_now_on)
         self.description = str(self.device)
         self._sampling = _core.Runtime(1, "")
 

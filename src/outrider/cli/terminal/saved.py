@@ -10,6 +10,7 @@ from pathlib import Path
 
 from outrider.chat.protocol import Json
 from outrider.errors import InputError
+from outrider.system import move
 from outrider.text.json_lines import parse_values, read_lines
 from outrider.text.messages import check_messages, describe
 
@@ -46,7 +47,7 @@ def write(path: Path, data: bytes) -> None:
                 os.fsync(file.fileno())
             with suppress(FileNotFoundError):
                 shutil.copymode(target, partial)
-            partial.replace(target)
+            move(partial, target)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
 

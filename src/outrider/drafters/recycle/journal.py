@@ -18,6 +18,7 @@ from pathlib import Path
 import xxhash
 
 from outrider.backends.native.packed_cache import private_directory
+from outrider.system import move
 
 _VERSION = 1
 _MARK = b"\xffrecycl\xfe"
@@ -87,7 +88,7 @@ class Journal:
         with open(partial, "wb", opener=_private) as file:
             file.write(self._title)
             file.writelines(_record(*record) for record in _records(self._tail(_MOST_BYTES // 2)))
-        partial.replace(self._path)
+        move(partial, self._path)
 
 
 def _private(path: str, flags: int) -> int:
