@@ -13,6 +13,7 @@ export PATH := $(BIN):$(PATH)
 # Or each process that a test starts would compile PyTorch's sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
+PYTHON_FOLDERS := src tests benchmarks platforms
 CPP_FILES := $(shell find csrc tests/core benchmarks -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt platforms/requirements.cmake $(filter csrc/%,$(CPP_FILES))
 SIDE_BY_SIDE := --no-print-directory --jobs=2
@@ -34,14 +35,14 @@ test: .venv/.tools
 	@$(MAKE) --no-print-directory test-python
 
 lint: .venv/.dev
-	"$(BIN)/ruff" check src tests benchmarks
-	"$(BIN)/ruff" format --check src tests benchmarks
+	"$(BIN)/ruff" check $(PYTHON_FOLDERS)
+	"$(BIN)/ruff" format --check $(PYTHON_FOLDERS)
 	"$(BIN)/mypy"
 	@"$(BIN)/clang-format" --dry-run -Werror $(CPP_FILES)
 
 format: .venv/.dev
-	"$(BIN)/ruff" check --fix-only src tests benchmarks
-	"$(BIN)/ruff" format src tests benchmarks
+	"$(BIN)/ruff" check --fix-only $(PYTHON_FOLDERS)
+	"$(BIN)/ruff" format $(PYTHON_FOLDERS)
 	@"$(BIN)/clang-format" -i $(CPP_FILES)
 
 PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile

@@ -31,19 +31,20 @@ GCC_aarch64 := 14
 .PRECIOUS: build/gcc-%/.made
 build/gcc-%/.made:
 	$(call conda,gxx_impl_linux-$*=$(GCC_$*) sysroot_linux-$*=2.28)
+	@# Or the module would look for libraries in this folder, wherever it is installed.
+	sed -i 's|%{!static:-rpath [^}]*}||' $(@D)/lib/gcc/*/*/specs
 	@touch $@
 
 # $(call build_wheel,Python's version,folder in build/,options)
 build_wheel = rm -rf build/$(2)/wheel && PATH="$(B)/python$(1)/bin:$$PATH" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
-	$(UV) build --wheel --no-build-isolation --python "$(B)/python$(1)/bin/python" -o build/$(2)/wheel \
+	$(UV) build -q --wheel --no-build-isolation --python "$(B)/python$(1)/bin/python" -o build/$(2)/wheel \
 	-C build-dir=build/$(2) $(3)
 
 # $(call manylinux,Python's version,conda's name of the processor,Linux's name,options)
-# Old systems lack this libstdc++, so the module has a private copy. It must not search the compiler's folder either.
+# Old systems lack this libstdc++, so the module has a private copy.
 manylinux = export CXX="$(B)/gcc-$(2)/bin/$(3)-conda-linux-gnu-g++" \
 	LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL" && \
-	$(call build_wheel,$(1),wheel-$(3)-$(1),$(4) -C cmake.define.CMAKE_INSTALL_RPATH='$$ORIGIN' \
-		-C cmake.define.CMAKE_INSTALL_REMOVE_ENVIRONMENT_RPATH=ON) && \
+	$(call build_wheel,$(1),wheel-$(3)-$(1),$(4)) && \
 	PATH="$(TOOLS):$$PATH" auditwheel repair --plat manylinux_2_28_$(3) --only-plat -w dist build/wheel-$(3)-$(1)/wheel/*.whl
 
 sdist: build/python3.12/.made
@@ -83,18 +84,36 @@ wheel-windows: build/python3.12/.zig build/windows-python/.made
 # $(call install,uv's name of the platform,site-packages,wheel)
 install = $(UV) pip install -q --python "$(TOOLS)/python" --python-platform $(1) --target $(2) --group emulated \
 	--reinstall-package outrider "$$(echo $(3))[serve]"
+SAMPLE := tests/models/test_goldens.py -m "not slow and not hub" -k "not torch"
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-# Wine's own C library lacks functions that NumPy calls, so Python's copy is used.
-WINE := WINEPREFIX="$(B)/wine" WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml=" \
-	HF_HOME="Z:$${HF_HOME:-$$HOME/.cache/huggingface}" wine
+# Wine's own C library lacks functions that NumPy calls, so Python's copy is used. Its WMI crashes `platform`.
+WINE := WINEPREFIX="$(B)/wine" WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml,wbemprox,winedbg.exe=" \
+	HF_HUB_ETAG_TIMEOUT=300 HF_HOME="Z:$${HF_HOME:-$$HOME/.cache/huggingface}" wine
 
-build/windows-python/bcryptprimitives.dll: platforms/wine_random.c build/python3.12/.zig build/windows-python/.made
+WINE_SAMPLE := tests/test_system.py tests/backends/test_packed_cache.py tests/checkpoints/test_names.py
+
+build/windows-python/bcryptprimitives.dll: platforms/wine/bcryptprimitives.c build/python3.12/.zig build/windows-python/.made
 	"$(TOOLS)/python" -m ziglang cc -target x86_64-windows-gnu -O2 -shared $< -o $@
 
 test-wine: wheel-windows build/windows-python/bcryptprimitives.dll
 	$(call install,windows,"$(WINDOWS)/Lib/site-packages",dist/*-win_amd64.whl)
+	cp platforms/wine/sitecustomize.py "$(WINDOWS)/Lib/site-packages"
+	$(WINE) winecfg -v win10
 	$(WINE) build/windows/tests/core/test_kernels.exe \
 		$$($(WINE) "$(WINDOWS)/python.exe" -c "from outrider import _core; print(*_core.instruction_sets(), end='')")
-	$(WINE) "$(WINDOWS)/python.exe" -X utf8 -m pytest -q $(WINE_TESTS) </dev/null | cat
+	$(WINE) "$(WINDOWS)/python.exe" -X utf8 -m pytest -q $(SAMPLE) $(WINE_SAMPLE)
 	$(WINE) "$(WINDOWS)/python.exe" platforms/main_job.py $(MODEL) "Z:$(WINDOWS)/python.exe" -m outrider
+
+ARM := $(B)/arm-python
+ARM_SAMPLE := tests/backends/test_linear.py tests/models/test_lossless_fixtures.py
+
+build/arm-python/.made:
+	$(call conda,--platform linux-aarch64 python=3.12)
+	@touch $@
+
+# On the compiler's own glibc 2.28. QEMU is slow, and one in eight of the fixtures is not heavy.
+test-arm-wheel: wheel-arm build/arm-python/.made
+	$(call install,aarch64-manylinux_2_28,"$(ARM)/lib/python3.12/site-packages",dist/*_aarch64.whl)
+	qemu-aarch64 -cpu max,sve=off,pauth=off -L "$(B)/gcc-aarch64/aarch64-conda-linux-gnu/sysroot" "$(ARM)/bin/python" \
+		-m pytest -q $(SAMPLE) $(ARM_SAMPLE) -m "not slow and not heavy"

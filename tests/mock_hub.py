@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import socket
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
@@ -14,6 +15,7 @@ import pytest
 import safetensors.numpy
 from huggingface_hub import constants
 
+USER_CACHE = "Library/Caches" if sys.platform == "darwin" else ".cache"  # in the home folder of `serve_hub`
 MODEL = "owner/model"
 VALUES = np.arange(100_000, dtype=np.float32)
 WEIGHTS = safetensors.numpy.save({"a": VALUES})
@@ -103,6 +105,8 @@ def serve_hub(tmp_path, monkeypatch):
     settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_TOKEN": "none", "HF_HUB_DISABLE_TELEMETRY": "1"}
     settings |= {
         "HOME": str(tmp_path),
+        "USERPROFILE": str(tmp_path),
+        "LOCALAPPDATA": str(tmp_path / ".cache"),
         "XDG_CACHE_HOME": str(tmp_path / ".cache"),
         "OLLAMA_MODELS": str(tmp_path / "ollama"),
     }

@@ -127,7 +127,8 @@ def test_a_folder_without_a_config_is_explained(tmp_path, file, message):
 
 
 def test_the_home_folder_expands_and_the_name_stays_as_written(sharded, monkeypatch):
-    monkeypatch.setenv("HOME", str(sharded.parent))
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(sharded.parent))
     (sharded / "generation_config.json").unlink()
     checkpoint = open_checkpoint("~/model")
     assert (checkpoint.name, checkpoint.folder, checkpoint.generation_config.values) == ("~/model", sharded, {})

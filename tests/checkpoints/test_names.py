@@ -2,7 +2,7 @@
 
 import pytest
 from gguf_files import CONVERTED
-from mock_hub import MODEL, SMALL, WEIGHTS, put, put_in_ollama, serve_hub
+from mock_hub import MODEL, SMALL, USER_CACHE, WEIGHTS, put, put_in_ollama, serve_hub
 
 from outrider.checkpoints import open_checkpoint
 from outrider.checkpoints.file_names import choose_gguf, drafter_files
@@ -187,7 +187,7 @@ def test_an_update_takes_effect_only_once_it_is_whole(hub):
     "place",
     [
         ".lmstudio/models/Owner/M-GGUF/M-Q4_K_M.gguf",
-        ".cache/llama.cpp/Owner_M-GGUF_M-Q4_K_M.gguf",
+        f"{USER_CACHE}/llama.cpp/Owner_M-GGUF_M-Q4_K_M.gguf",
         f"hub/models--Owner--M-GGUF/snapshots/{'d' * 40}/M-Q4_K_M.gguf",
         f"own/models--Owner--M-GGUF/snapshots/{'d' * 40}/M-Q4_K_M.gguf",
         "ollama",

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from systems import is_private
+from systems import is_private, needs_links
 
 from outrider.cli.answers_file import locked
 
@@ -102,6 +102,7 @@ def test_an_unrelated_file_is_left_alone(batch, out, data):
     assert out.read_bytes() == data
 
 
+@needs_links
 def test_a_second_run_on_the_same_file_is_refused(batch, out):
     (link := out.with_name("link")).symlink_to(out)
     with locked(link):

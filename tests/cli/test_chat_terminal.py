@@ -125,7 +125,7 @@ def test_tab_completes_commands_choices_and_paths(chat, thinker):
     Path("my chats").mkdir()
     Path("my chats/old.json").write_text(json.dumps([HI, HELLO]))
     outcome = chat(f"/lo{TAB}my{TAB}o{TAB}", f"/th{TAB}of{TAB}", model=thinker)
-    assert "Loaded 2 messages from my chats/old.json" in outcome.err
+    assert f"Loaded 2 messages from {Path('my chats/old.json')}" in outcome.err
     assert "Thinking is off" in outcome.err
 
 

@@ -195,7 +195,7 @@ def test_a_pipe_is_read_unless_it_stays_idle(monkeypatch, capsys, written, close
 
 
 def test_the_file_of_a_shell_loop_is_left_to_the_loop(monkeypatch, tmp_path):
-    (tmp_path / "questions").write_text("One\nTwo\n")
+    (tmp_path / "questions").write_bytes(b"One\nTwo\n")
     with (tmp_path / "questions").open() as source:
         monkeypatch.setattr("sys.stdin", source)
         assert lone_prompt(os.read(source.fileno(), 4).decode()).prompt == "One\n"

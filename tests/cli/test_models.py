@@ -5,7 +5,8 @@ import re
 
 import pytest
 from gguf_files import CONVERTED, Model, random_model
-from mock_hub import MODEL, WEIGHTS, files_of, put, put_in_ollama, serve_hub
+from mock_hub import MODEL, USER_CACHE, WEIGHTS, files_of, put, put_in_ollama, serve_hub
+from systems import needs_unix_files
 from tiny_models import EAGLE_SPECULATORS, FIXTURES
 
 from outrider.checkpoints import open_checkpoint
@@ -65,6 +66,7 @@ def test_an_empty_list_says_how_to_get_a_model(hub, outrider):
     assert (outcome.status, outcome.out, "outrider pull" in outcome.err) == (0, "", True)
 
 
+@needs_unix_files
 def test_the_list_covers_every_store_and_survives_what_is_in_them(hub, outrider, tmp_path):
     studio, ollama, library = tmp_path / ".lmstudio/models/ann", tmp_path / "ollama", "registry.ollama.ai/library"
     parts = [put(studio / f"A/A-F32{path.name[5:]}", path.read_bytes()) for path in CONVERTED.glob("llama-0*")]
@@ -74,7 +76,7 @@ def test_the_list_covers_every_store_and_survives_what_is_in_them(hub, outrider,
     put(studio / "B/B-Q8_0.gguf", QWEN3[:5000])
     Model.converted("qwen3").changed({"general.architecture": "mamba"}).write(put(studio / "C/C-Q4_0.gguf", b""))
     put(studio / "D/\x1b[2J\nD.gguf", QWEN3)
-    older = put(tmp_path / ".cache/llama.cpp/ann_E_E-Q8_0.gguf", QWEN3)
+    older = put(tmp_path / USER_CACHE / "llama.cpp/ann_E_E-Q8_0.gguf", QWEN3)
     put_in_ollama(ollama, f"{library}/qwen3/8b", QWEN3)
     put(ollama / f"manifests/{library}/torn/latest", b"{")
     for name, config in (("bert", {"model_type": "bert"}), ("gpt", {"architectures": ["GPT2LMHeadModel"]})):

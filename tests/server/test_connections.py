@@ -67,6 +67,7 @@ def impatient(roomy):
 
 @pytest.fixture(scope="module")
 def cramped(roomy):
+    pytest.importorskip("resource", reason="Windows has no limit on descriptors to set.")
     with serving(roomy, "--drafter", "none", setup=CRAMPED) as server:
         yield server
         assert "Traceback" not in server.log.read_text()

@@ -68,7 +68,7 @@ def asked_of_hub():
 def server(folders, asked_of_hub):
     first, second, _ = folders.values()
     home = {"HOME": first.parent, "HF_HUB_CACHE": first.parent / "hub", "OLLAMA_MODELS": first, "LLAMA_CACHE": first}
-    variables = {name: str(value) for name, value in home.items()}
+    variables = {name: str(value) for name, value in home.items()} | {"USERPROFILE": str(first.parent)}
     variables |= {"HF_ENDPOINT": asked_of_hub[0], "HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1"}
     options = ["--model", second, "--all-models", "--served-model-name", "claude-*", "--api-key", "secret"]
     options += ["--kv-memory", "64MiB", "--max-memory", "150MiB", "--max-context", 100_000, "--threads", 2]

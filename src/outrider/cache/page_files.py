@@ -59,13 +59,14 @@ def models() -> Iterator[tuple[str | None, list[Page]]]:
 
 def clear() -> None:
     """Safe while models run. Files that are not ours stay, and so does the lock's, which someone may hold."""
+    if not root().is_dir():
+        return
     for folder in _folders(root()):
         for page in _pages(folder):
             Path(page.path).unlink(missing_ok=True)
         _remove_if_empty(folder)
-    with suppress(NotADirectoryError):
-        for name in (_PARTIAL, _USED):
-            (root() / name).unlink(missing_ok=True)
+    for name in (_PARTIAL, _USED):
+        (root() / name).unlink(missing_ok=True)
 
 
 def name_of(key: bytes, group: int) -> str:
