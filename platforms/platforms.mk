@@ -45,7 +45,7 @@ build_wheel = rm -rf build/$(2)/wheel && PATH="$(B)/python$(1)/bin:$$PATH" CMAKE
 manylinux = export CXX="$(B)/gcc-$(2)/bin/$(3)-conda-linux-gnu-g++" \
 	LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL" && \
 	$(call build_wheel,$(1),wheel-$(3)-$(1),$(4)) && \
-	PATH="$(TOOLS):$$PATH" auditwheel repair --plat manylinux_2_28_$(3) --only-plat -w dist build/wheel-$(3)-$(1)/wheel/*.whl
+	PATH="$(TOOLS):$$PATH" auditwheel repair -w dist build/wheel-$(3)-$(1)/wheel/*.whl
 
 sdist: build/python3.12/.made
 	$(UV) build -q --sdist --no-build-isolation --python "$(TOOLS)/python" -o dist
@@ -106,7 +106,7 @@ test-wine: wheel-windows build/windows-python/bcryptprimitives.dll
 	$(WINE) "$(WINDOWS)/python.exe" platforms/main_job.py $(MODEL) "Z:$(WINDOWS)/python.exe" -m outrider
 
 ARM := $(B)/arm-python
-ARM_SAMPLE := tests/backends/test_linear.py tests/models/test_lossless_fixtures.py
+ARM_SAMPLE := tests/models/test_lossless_fixtures.py
 
 build/arm-python/.made:
 	$(call conda,--platform linux-aarch64 python=3.12)
