@@ -37,7 +37,7 @@ build/gcc-%/.made:
 
 # $(call build_wheel,Python's version,folder in build/,options)
 build_wheel = rm -rf build/$(2)/wheel && PATH="$(B)/python$(1)/bin:$$PATH" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
-	$(UV) build -q --wheel --no-build-isolation --python "$(B)/python$(1)/bin/python" -o build/$(2)/wheel \
+	$(UV) build --wheel --no-build-isolation --python "$(B)/python$(1)/bin/python" -o build/$(2)/wheel \
 	-C build-dir=build/$(2) $(3)
 
 # $(call manylinux,Python's version,conda's name of the processor,Linux's name,options)
@@ -83,7 +83,7 @@ wheel-windows: build/python3.12/.zig build/windows-python/.made
 
 # $(call install,uv's name of the platform,site-packages,wheel)
 install = $(UV) pip install -q --python "$(TOOLS)/python" --python-platform $(1) --target $(2) --group emulated \
-	--reinstall-package outrider "$$(echo $(3))[serve]"
+	--only-binary :all: --reinstall-package outrider "$$(echo $(3))[serve]"
 SAMPLE := tests/models/test_goldens.py -m "not slow and not hub" -k "not torch"
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -112,8 +112,8 @@ build/arm-python/.made:
 	$(call conda,--platform linux-aarch64 python=3.12)
 	@touch $@
 
-# On the compiler's own glibc 2.28. QEMU is slow, and one in eight of the fixtures is not heavy.
+# On the compiler's own glibc 2.28, which only llguidance is too new for. QEMU is slow, so the heavy cases are left out.
 test-arm-wheel: wheel-arm build/arm-python/.made
-	$(call install,aarch64-manylinux_2_28,"$(ARM)/lib/python3.12/site-packages",dist/*_aarch64.whl)
+	$(call install,aarch64-manylinux_2_31,"$(ARM)/lib/python3.12/site-packages",dist/*_aarch64.whl)
 	qemu-aarch64 -cpu max,sve=off,pauth=off -L "$(B)/gcc-aarch64/aarch64-conda-linux-gnu/sysroot" "$(ARM)/bin/python" \
 		-m pytest -q $(SAMPLE) $(ARM_SAMPLE) -m "not slow and not heavy"

@@ -20,6 +20,7 @@ if(OUTRIDER_TARGET STREQUAL macos)
   set(OUTRIDER_neon_FLAGS -mcpu=apple_m1)
   set(OUTRIDER_i8mm_FLAGS -mcpu=apple_m1+i8mm)
   set(CMAKE_INSTALL_NAME_TOOL true)  # CMake insists on one, and nothing here needs it.
+  set(CMAKE_USER_MAKE_RULES_OVERRIDE_CXX "${CMAKE_CURRENT_LIST_DIR}/zig_macos.cmake")
 else()
   set(CMAKE_SYSTEM_NAME Windows)
   set(CMAKE_SYSTEM_PROCESSOR AMD64)
