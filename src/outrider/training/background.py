@@ -4,6 +4,7 @@ It reads its job from a line of standard input, and ends when that closes. Its l
 """
 
 import ctypes
+import io
 import json
 import os
 import signal
@@ -59,6 +60,9 @@ def _end_with_the_server() -> None:
 def main() -> None:
     if sys.platform == "linux":  # While it is suspended, it would not notice its input closing.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # as the server reads it, whatever the locale
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     _give_way()
     job = json.loads(sys.stdin.readline())
     # Windows ends it by other means, and there a pending read of standard input can block the loading of a library.
