@@ -1,7 +1,7 @@
 """What the matrix products achieve in a whole model: plain steps against the read bandwidth, 16 rows, and prefill.
 
-Each model is loaded in a process of its own, for this checkout and any other, and all take turns. A figure is the
-median over the turns. `OUTRIDER_ISA` chooses the instruction set.
+Each model is loaded in a process of its own, for each checkout and number of threads, and all take turns. A figure is
+the median over the turns. `OUTRIDER_ISA` chooses the instruction set.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import cast
@@ -25,6 +26,7 @@ from outrider.bench.hardware import bytes_read_per_pass
 from outrider.cache.sequence import SequenceCache
 from outrider.engine.config import EngineConfig
 from outrider.engine.loading import load, resolve
+from outrider.machine import physical_cores
 
 CONTEXT, ROWS, PROMPT, REPEATS = 128, 16, 512, 3
 BUFFER = 512 << 20
@@ -39,10 +41,11 @@ def seconds(work: Callable[[], object], repeats: int = REPEATS) -> float:
     return median(times)
 
 
-def take_turns(model: str) -> None:
+def take_turns(model: str, threads: int, random_weights: bool) -> None:
     """Measures once for each line of standard input."""
     name, _, precision = model.partition("@")
-    driver = load(resolve(EngineConfig(name, "none", precision=precision or "auto")))
+    config = EngineConfig(name, "none", precision=precision or "auto", threads=threads, random_weights=random_weights)
+    driver = load(resolve(config))
     runtime, chunk = cast(NativeBackend, driver.backend).runtime, driver.config.chunk
     tokens = np.random.default_rng(0).integers(driver.prompts.vocab_size, size=PROMPT).tolist()
     sequence = SequenceCache(driver.engine.cache, tokens)
@@ -72,11 +75,13 @@ def main() -> None:
     parser.add_argument("models", nargs="+", metavar="MODEL[@PRECISION]")
     parser.add_argument("--against", type=Path, metavar="SRC", help="The src folder of another, built checkout.")
     parser.add_argument("--cache", type=Path, help="Keeps each checkout's packed weights between runs.")
+    parser.add_argument("--threads", type=int, nargs="+", default=[physical_cores()])
+    parser.add_argument("--random-weights", action="store_true")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.worker:
-        take_turns(given.models[0])
+        take_turns(given.models[0], given.threads[0], given.random_weights)
         return
 
     trees = {"this": Path(__file__).parents[1] / "src"} | ({"other": given.against} if given.against else {})
@@ -84,23 +89,24 @@ def main() -> None:
         cache = given.cache or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         workers = {}
         for model in given.models:
-            for tree, src in trees.items():
+            for threads, (tree, src) in product(given.threads, trees.items()):
                 environment = os.environ | {"PYTHONPATH": str(src), "OUTRIDER_CACHE": str(cache / tree)}
-                command, pipe = [sys.executable, __file__, "--worker", model], subprocess.PIPE
+                command, pipe = [sys.executable, __file__, "--worker", model, f"--threads={threads}"], subprocess.PIPE
+                command += ["--random-weights"] * given.random_weights
                 worker = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment))
                 assert worker.stdin and worker.stdout
                 if not worker.stdout.readline():
                     sys.exit(f"{src} could not load {model}.")
-                workers[f"{Path(model).name} | {tree}"] = worker.stdin, worker.stdout
+                workers[f"{Path(model).name} | {threads} | {tree}"] = worker.stdin, worker.stdout
         turns: dict[str, list[list[float]]] = {name: [] for name in workers}
         for _ in range(given.turns):
             for name, (requests, replies) in workers.items():
                 os.write(requests.fileno(), b"\n")
                 turns[name].append(json.loads(replies.readline()))
-    print(f"| Model | Checkout | Step, ms | GB/s | Share, % | {ROWS} rows, ms | In steps | Prefill, tokens/s |")
-    print("|---" * 8 + "|")
+    print(f"| Model | Threads | Tree | Step, ms | GB/s | Share, % | {ROWS} rows, ms | In steps | Prefill, tokens/s |")
+    print("|---" * 9 + "|")
     for name, figures in turns.items():
-        print(f"| {name} | {' | '.join(f'{figure:.3g}' for figure in np.median(figures, axis=0))} |")
+        print(f"| {name} | {' | '.join(f'{figure:.4g}' for figure in np.median(figures, axis=0))} |")
 
 
 if __name__ == "__main__":
