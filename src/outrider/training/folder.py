@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,15 @@ from torch import Tensor
 from outrider.checkpoints import Config
 from outrider.drafters.target_view import BORROWS_HEAD_ROWS
 from outrider.errors import InputError
+from outrider.training.options import Recipe
 
 _PARTIAL = ".partial"
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of the summary
+_RUN_VERSION = 2
+_FIRST_RECIPE = {"least_chance": 0.0}  # what the settings of version 1 leave unsaid
+# The user has no say in these, so a run keeps those that it began with.
+_FIXED = ("mlp_ratio", "negatives", "least_chance")
 SUMMARY = "training.json"
 
 
@@ -116,12 +121,18 @@ class RunFolder:
         self._checkpoint = self.work / "checkpoint.safetensors"
         self._lock = FileLock(self.work / "lock", blocking=False)
 
+    def resumed(self, recipe: Recipe) -> Recipe:
+        """The recipe for this folder's unfinished run, if it has one."""
+        if not self._settings.exists():
+            return recipe
+        earlier = self._earlier()
+        kept: dict[str, Any] = {name: type(getattr(recipe, name))(earlier.number(name)) for name in _FIXED}
+        return replace(recipe, **kept)
+
     def check(self, settings: Mapping[str, Any]) -> None:
         """Fail unless the folder is free, or holds an unfinished run with the same settings."""
         if self._settings.exists():
-            earlier = Config.read(self._settings)
-            if earlier.integer("version") > FORMAT_VERSION:
-                raise InputError(f"{self.path} holds a run of a newer outrider. Upgrade to resume it.")
+            earlier = self._earlier()
             for name, value in json.loads(json.dumps(settings)).items():
                 if (old := earlier.values.get(name)) != value:
                     raise InputError(
@@ -137,7 +148,7 @@ class RunFolder:
 
     def claim(self, settings: Mapping[str, Any]) -> None:
         if not self._settings.exists():
-            write_atomically(self._settings, json.dumps({"version": FORMAT_VERSION, **settings}).encode())
+            write_atomically(self._settings, json.dumps({"version": _RUN_VERSION, **settings}).encode())
         try:
             self._lock.acquire()
         except Timeout:
@@ -174,6 +185,12 @@ class RunFolder:
         self._settings.unlink()
         shutil.rmtree(self.work, ignore_errors=True)
 
+    def _earlier(self) -> Config:
+        settings = Config.read(self._settings)
+        if settings.integer("version") > _RUN_VERSION:
+            raise InputError(f"{self.path} holds a run of a newer outrider. Upgrade to resume it.")
+        return Config({**_FIRST_RECIPE, **settings.values}, settings.source)
+
     def _holds_other_files(self) -> bool:
         ours = {
             self.work,
@@ -198,8 +215,9 @@ def compacted(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tuple
     del small["lm_head.weight"]
     for name, matrix in tensors.items():
         if name in small and matrix.ndim == 2:
-            scale = matrix.detach().abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
-            small[name], small[f"{name}_scale"] = (matrix.detach() / scale).round().to(torch.int8), scale
+            matrix = matrix.detach().float()
+            scale = matrix.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
+            small[name], small[f"{name}_scale"] = (matrix / scale).round().to(torch.int8), scale
     weights = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
     quantisation = {
         "quant_method": "compressed-tensors",

@@ -107,17 +107,23 @@ class WorkerPool:
 class Optimiser:
     """Muon for the layers' matrices, and Adam for the rest.
 
-    PyTorch's own Muon works in bfloat16, which most CPUs only emulate, and on whole matrices, which at our batch sizes
-    would cost half as much again as the gradients.
+    PyTorch's own Muon always works in bfloat16, which most CPUs only emulate, and on whole matrices, which at our batch
+    sizes would cost half as much again as the gradients.
     """
 
     def __init__(self, parameters: Mapping[str, Tensor], recipe: Recipe) -> None:
         self._parameters = parameters
         self._recipe = recipe
-        self.state = {f"{name}/mean": torch.zeros_like(tensor) for name, tensor in parameters.items()}
-        self.state |= {
-            f"{n}/square": torch.zeros_like(t) for n, t in parameters.items() if not self._is_layer_matrix(n, t)
-        }
+        # The weights as well, since bfloat16 would round small steps away.
+        self.state = {name: tensor.detach().float() for name, tensor in parameters.items()}
+        for name, tensor in list(self.state.items()):
+            moments = ("mean",) if self._is_layer_matrix(name, tensor) else ("mean", "square")
+            self.state |= {f"{name}/{moment}": torch.zeros_like(tensor) for moment in moments}
+
+    @torch.no_grad()
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        for name, tensor in (*self.state.items(), *self._parameters.items()):
+            tensor.copy_(saved[name])
 
     def _is_layer_matrix(self, name: str, tensor: Tensor) -> bool:
         return tensor.ndim == 2 and min(tensor.shape) > 1 and "markov_w" not in name
@@ -127,10 +133,10 @@ class Optimiser:
         """`number` counts from 1, and `progress` runs from 0 to 1 over the whole budget."""
         recipe = self._recipe
         rate = recipe.learning_rate * max(min(1, progress / recipe.warm_up, (1 - progress) / recipe.cool_down), 0.02)
-        mean, square = self.state[f"{name}/mean"], self.state.get(f"{name}/square")
+        weights, mean, square = self._parameters[name], self.state[f"{name}/mean"], self.state.get(f"{name}/square")
         if square is None:
             mean.lerp_(gradient, 1 - recipe.momentum)
-            update = _orthogonalised(gradient.lerp(mean, recipe.momentum), recipe.muon_block)
+            update = _orthogonalised(gradient.lerp_(mean, recipe.momentum).to(weights.dtype), recipe.muon_block)
         else:
             mean.lerp_(gradient, 1 - _ADAM_BETAS[0])
             square.lerp_(gradient.square(), 1 - _ADAM_BETAS[1])
@@ -138,7 +144,7 @@ class Optimiser:
             update = mean / (1 - _ADAM_BETAS[0] ** number) / unbiased.sqrt_().add_(1e-8)
             if "markov_w" in name:
                 update *= 10  # a row of these tables is seldom touched
-        self._parameters[name].sub_(update, alpha=rate)
+        weights.copy_(self.state[name].sub_(update, alpha=rate))
 
 
 def _orthogonalised(update: Tensor, block: int) -> Tensor:
@@ -156,6 +162,11 @@ def _orthogonalised(update: Tensor, block: int) -> Tensor:
     return x.T if tall else x
 
 
+def working_type(device: torch.device) -> torch.dtype:
+    """That of a student's matrices."""
+    return torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
+
+
 def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
@@ -171,7 +182,7 @@ class Learner:
         self._device = student.tokens.device
         self._parameters = student.parameters
         self._optimiser = Optimiser(self._parameters, recipe)
-        self._mixed = has_fast_bfloat16(self._device)
+        self._mixed = any(tensor.dtype == torch.bfloat16 for tensor in self._parameters.values())
         affordable = SPARE_BYTES // (2 * sum(tensor.nbytes for tensor in self._parameters.values()))
         most = min(affordable, recipe.batch // ranks.count // 2) if self._device.type == "cpu" else 1
         self._pool = WorkerPool(torch.get_num_threads(), most)
@@ -179,17 +190,15 @@ class Learner:
     @property
     def tensors(self) -> dict[str, Tensor]:
         """All that changes from step to step."""
-        return self._parameters | self._optimiser.state
+        return self._optimiser.state
 
-    @torch.no_grad()
     def restore(self, saved: Mapping[str, Tensor]) -> None:
-        for name, tensor in self.tensors.items():
-            tensor.copy_(saved[name])
+        self._optimiser.restore(saved)
 
     def step(self, examples: Iterable[tuple[int, Example]], tokens: int, number: int, progress: float) -> float:
         """Learn from this rank's (seed, example) pairs of a batch that has `tokens` in all. Returns the summed loss."""
         total = torch.zeros(1, device=self._device)
-        gradients = [torch.zeros_like(tensor) for tensor in self._parameters.values()]
+        gradients = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in self._parameters.values()]
         for found in self._pool.map(partial(self._loss_and_gradients, tokens), examples):
             for tensor, part in zip((total, *gradients), found, strict=False):
                 if part is not None:
@@ -214,6 +223,9 @@ class Learner:
 
     def acceptance(self, examples: Iterable[Example]) -> Acceptance:
         """Over all ranks' examples."""
-        each = self._pool.map(lambda example: acceptance_of(self.student, example.to(self._device)), examples)
-        own = sum(each, Acceptance())
+        own = sum(self._pool.map(self._acceptance, examples), Acceptance())
         return Acceptance(*self._ranks.totals([own.tokens, own.rounds, own.first_hits]))
+
+    def _acceptance(self, example: Example) -> Acceptance:
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._mixed):
+            return acceptance_of(self.student, example.to(self._device))

@@ -23,7 +23,7 @@ from outrider.errors import InputError
 from outrider.models.registry import LoadedTarget
 from outrider.training.copying import add_copying_heads
 from outrider.training.folder import SUMMARY, RunFolder, compacted, in_bfloat16, write_drafter
-from outrider.training.learner import Ranks
+from outrider.training.learner import Ranks, working_type
 from outrider.training.options import Recipe, TrainingOptions
 from outrider.training.speculators import convert, converted_name, method_of, speculators_config, vllm_obstacle
 from outrider.training.student import Student, load_mtp_student, load_student, read_config
@@ -73,28 +73,30 @@ class Lineage:
     ) -> Student:
         """From this rank's first answers, and every rank's in order."""
         if self.init:
-            return load_student(open_drafter(self.init.name), self._target, backend)
+            return self._load(open_drafter(self.init.name), backend)
         if ranks.agree(not (folder.start / "model.safetensors").exists()):
             mass = token_mass(own, self._target.model.vocab_size)
             ranks.add_up([mass])
             if ranks.leads:
                 self._write_blank(folder.start, mass, _sample(every))
             ranks.wait()
-        return load_student(open_checkpoint(folder.start), self._target, backend)
+        start = open_checkpoint(folder.start)
+        self.config = dict(start.config.values)  # A run that an earlier release began has that one's shapes.
+        return self._load(start, backend)
 
     def throwaway_student(self, backend: TorchBackend) -> Student:
         """Of the same shape, for timing a step before there is any data."""
         if self.init:
-            return load_student(open_drafter(self.init.name), self._target, backend)
+            return self._load(open_drafter(self.init.name), backend)
         with tempfile.TemporaryDirectory() as folder:
             self._write_blank(Path(folder), torch.zeros(self._target.model.vocab_size), ())
-            return load_student(open_checkpoint(folder), self._target, backend)
+            return self._load(open_checkpoint(folder), backend)
 
     def check_compact(self, student: Student) -> None:
         head = self._target.head_source
         rows = student.tokens[:64].tolist()
         theirs = torch.cat([torch.from_numpy(head.floats(row, row + 1)) for row in rows])
-        ours = student.tensors["lm_head.weight"][: len(rows)].cpu()
+        ours = student.tensors["lm_head.weight"][: len(rows)].float().cpu()
         if (
             "speculators_config" not in self.config
             or ours.shape != theirs.shape
@@ -113,6 +115,9 @@ class Lineage:
             folder, *(compacted(self.config, tensors) if self._options.compact else (self.config, in_bfloat16(tensors)))
         )
 
+    def _load(self, checkpoint: Checkpoint, backend: TorchBackend) -> Student:
+        return load_student(checkpoint, self._target, backend, working_type(backend.device))
+
     def _write_blank(self, folder: Path, mass: torch.Tensor, sample: Sequence[Example]) -> None:
         write_drafter(folder, self.config, blank_tensors(self.config, self._target, mass, sample, self._options.seed))
 
@@ -130,7 +135,7 @@ class MtpLineage(Lineage):
     def student(
         self, folder: RunFolder, own: Iterator[Example], every: Iterator[Example], backend: TorchBackend, ranks: Ranks
     ) -> Student:
-        return load_mtp_student(self.init, self._target, backend)
+        return load_mtp_student(self.init, self._target, backend, working_type(backend.device))
 
 
 def _sample(answers: Iterator[Example]) -> list[Example]:
@@ -151,27 +156,30 @@ def default_aux_layers(target: LoadedTarget) -> tuple[int, ...]:
 
 def blank_config(target: LoadedTarget, method: str, recipe: Recipe, mask_token: int) -> dict[str, Any]:
     model = target.model
-    head_dim = 128 if model.hidden_size >= 2048 else 64 if model.hidden_size >= 256 else 16
-    heads = _largest_divisor(model.hidden_size, model.hidden_size // head_dim)
+    hidden, eagle = model.hidden_size, method in ("eagle3", "peagle")
+    head_dim, width = 128 if hidden >= 2048 else 64 if hidden >= 256 else 16, hidden
+    if eagle and hidden >= 576:  # A copying head needs a long key, to tell one place in the text from all others.
+        head_dim, width = 256 if hidden >= 1024 else 192, max(min(hidden, 1024), hidden // 2)
+    heads = _largest_divisor(hidden, width // head_dim)
     layers = {
-        "model_type": "llama" if method in ("eagle3", "peagle") else "qwen3",
+        "model_type": "llama" if eagle else "qwen3",
         "vocab_size": model.vocab_size,
         "hidden_size": model.hidden_size,
         "intermediate_size": math.ceil(recipe.mlp_ratio * model.hidden_size / 64) * 64,
         "num_hidden_layers": recipe.layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": _largest_divisor(heads, _MOST_KEY_HEADS),  # the token gets in only through values
+        "num_key_value_heads": heads if eagle else _largest_divisor(heads, _MOST_KEY_HEADS),
         "head_dim": head_dim,
         "hidden_act": "silu",
         "rms_norm_eps": 1e-6,
         "max_position_embeddings": model.max_positions,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 100_000.0},
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7 if eagle else 1e5},
     }
     tokens = min(max(int(recipe.vocabulary_share * model.vocab_size) // 32 * 32, _FEWEST_TOKENS), _MOST_TOKENS)
     settings: dict[str, Any] = {"draft_vocab_size": min(tokens, model.vocab_size)}
     if method != "eagle3":
         settings["mask_token_id"] = mask_token
-    if method in ("eagle3", "peagle"):
+    if eagle:
         settings |= {"eagle_aux_hidden_state_layer_ids": default_aux_layers(target), "norm_before_residual": True}
         settings["fc_norm" if method == "eagle3" else "norm_before_fc"] = True
         if tokens < model.vocab_size and read_rotation(target.checkpoint, model.hidden_size) is None:

@@ -47,7 +47,9 @@ def loss_of(student: Student, example: Example, recipe: Recipe, generator: torch
     rare = RareTokens(student, example)
     rare_columns = torch.arange(len(rare.tokens), device=rare.tokens.device) + len(student.tokens)
     wanted = student.columns.index_put([rare.tokens], rare_columns)[example.top_tokens]
-    chances = example.top_logprobs.softmax(-1) * (wanted >= 0)
+    chances = example.top_logprobs.softmax(-1)
+    wanted = wanted.masked_fill(chances < recipe.least_chance, -1)
+    chances = chances * (wanted >= 0)
     # The head would cost as much as the rest, so it scores only what the target considered anywhere in this answer,
     # which are the likely confusions, and a random few of the others.
     others = torch.randint(len(student.tokens), (recipe.negatives,), generator=generator).to(wanted.device)

@@ -20,7 +20,7 @@ class Recipe:
 
     # The network
     layers: int = 1
-    mlp_ratio: float = 2.0
+    mlp_ratio: float = 1.0
     vocabulary_share: float = 1 / 3
     block_size: int = 5
     markov_rank: int = 64
@@ -28,7 +28,8 @@ class Recipe:
     # The loss
     depth: int = 3  # draft tokens that an EAGLE head is unrolled for
     decay: float = 0.8  # on the weight of each further draft token
-    negatives: int = 1024  # random tokens that the head scores beside those that the target considered
+    least_chance: float = 0.003  # under which the target's tokens are neither sampled nor learned
+    negatives: int = 256  # random tokens that the head scores beside those that the target considered
 
     # The optimiser
     epochs: int = 2

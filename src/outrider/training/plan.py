@@ -117,8 +117,8 @@ def make_plan(teacher: Teacher, learner: Learner, options: TrainingOptions, budg
     to_write = budget.tokens_to_write(state)
     tokens = state.written_tokens + to_write
     seconds = to_write * rates.writing + max(recipe.epochs * tokens - state.trained_tokens, 0) * rates.training
-    learned = sum(tensor.nbytes for tensor in learner.student.parameters.values())
-    frozen = sum(tensor.nbytes for tensor in learner.student.tensors.values()) - learned
+    learned = 4 * sum(tensor.numel() for tensor in learner.student.parameters.values())
+    frozen = sum(tensor.nbytes for tensor in learner.student.tensors.values() if not tensor.requires_grad)
     rows = int(recipe.answer_tokens * (1 + _PROMPT_SHARE))
     model, driver = teacher.target.model, teacher.driver
     page_bytes = sum(

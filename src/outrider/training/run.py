@@ -58,6 +58,7 @@ def _train(
     show: Callable[[float, RunState], None],
     started: float,
 ) -> dict[str, Any] | None:
+    options = replace(options, recipe=folder.resumed(options.recipe))
     listed = read_training_prompts(options.prompts) if options.prompts else None
     settings = _settings(options, listed and digest_of(listed))
     folder.check(settings)

@@ -36,12 +36,12 @@ DrafterConfig = eagle_config.Eagle3Config | block_config.BlockConfig
 
 
 class _NamedWeights(Weights):
-    """Keeps every tensor under the checkpoint's name for it."""
+    """Keeps every tensor under the checkpoint's name for it. Matrices have the `dtype`, and the rest float32."""
 
-    def __init__(self, checkpoint: Checkpoint, backend: TorchBackend) -> None:
+    def __init__(self, checkpoint: Checkpoint, backend: TorchBackend, dtype: torch.dtype) -> None:
         super().__init__(checkpoint, backend, "float32")
         self.tensors: dict[str, Tensor] = {}
-        self._device = backend.device
+        self._device, self._dtype = backend.device, dtype
 
     def floats(self, name: str, *shape: int) -> Floats:
         values = super().floats(name, *shape)
@@ -64,7 +64,7 @@ class _NamedWeights(Weights):
     def _part(self, source: MatrixSource) -> Tensor:
         if isinstance(source, StackedMatrix):
             if (name := source.tensor.name) not in self.tensors:
-                self.tensors[name] = torch.tensor(read_floats(source.tensor), device=self._device)
+                self.tensors[name] = torch.tensor(read_floats(source.tensor), dtype=self._dtype, device=self._device)
             return self.tensors[name][source.index]
         if not isinstance(source, RowRange):
             return self._read(source)
@@ -82,7 +82,7 @@ class _NamedWeights(Weights):
         return self.tensors[name]
 
     def _read(self, source: MatrixSource) -> Tensor:
-        tensor = torch.empty(source.shape, device=self._device)
+        tensor = torch.empty(source.shape, dtype=self._dtype, device=self._device)
         for first in range(0, len(tensor), _CHUNK_ROWS):
             stop = min(first + _CHUNK_ROWS, len(tensor))
             tensor[first:stop] = torch.from_numpy(source.floats(first, stop))
@@ -142,9 +142,11 @@ def read_config(checkpoint: Checkpoint, target: LoadedTarget) -> DrafterConfig:
     return config
 
 
-def load_mtp_student(head: Checkpoint, target: LoadedTarget, backend: TorchBackend) -> Student:
+def load_mtp_student(
+    head: Checkpoint, target: LoadedTarget, backend: TorchBackend, dtype: torch.dtype = torch.float32
+) -> Student:
     """It scores the whole vocabulary, with the target's embedding and head."""
-    weights, model = _NamedWeights(head, backend), target.model
+    weights, model = _NamedWeights(head, backend, dtype), target.model
     table = weights.load(model.embedding_source)
     lm_head = table if target.head_source is model.embedding_source else weights.load(target.head_source)
     network = mtp_model.load_network(weights, config_of(head), Embedding(table, model.hidden_size))
@@ -152,9 +154,11 @@ def load_mtp_student(head: Checkpoint, target: LoadedTarget, backend: TorchBacke
     return Student(replace(network, lm_head=Linear(lm_head)), None, weights.tensors, tokens, tokens, None)
 
 
-def load_student(checkpoint: Checkpoint, target: LoadedTarget, backend: TorchBackend) -> Student:
+def load_student(
+    checkpoint: Checkpoint, target: LoadedTarget, backend: TorchBackend, dtype: torch.dtype = torch.float32
+) -> Student:
     config, target_view = read_config(checkpoint, target), _TrainingView(checkpoint, target)
-    weights = _NamedWeights(checkpoint, backend)
+    weights = _NamedWeights(checkpoint, backend, dtype)
     network: eagle_model.Eagle3 | block_model.BlockNetwork
     target_head = None
     if isinstance(config, eagle_config.Eagle3Config):

@@ -146,7 +146,7 @@ class Writer:
             temperature=0 if number < 0 else recipe.temperature,
             top_k=0,
             top_p=1,
-            min_p=0,
+            min_p=recipe.least_chance,
             repetition_penalty=1,
             seed=seed_for(self._options.seed, "answer", number),
         )

@@ -226,7 +226,8 @@ def attention(
     heads, dim = layer.kind.heads, layer.kind.head_dim
     q, k, v = (torch.unflatten(x.to(queries.dtype), -1, (-1, dim)).transpose(-2, -3) for x in (queries, keys, values))
     mask = visible[..., None, :, :]
-    if sinks is None:
+    # On a processor, the fused kernel's gradient takes several times as long as plain products do.
+    if sinks is None and not (q.requires_grad and q.device.type == "cpu"):
         lone = q.ndim == 3  # the fused kernel needs a batch axis
         q, k, v, mask = (x[None] if lone else x for x in (q, k, v, mask))
         group = q.shape[-3] // heads
@@ -237,7 +238,11 @@ def attention(
             result = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
             result = result.unflatten(-2, (group, -1)).flatten(-4, -3)
         return (result[0] if lone else result).transpose(-2, -3).flatten(-2)
-    k, v = (x.repeat_interleave(q.shape[-3] // heads, dim=-3) for x in (k, v))
+    if (group := q.shape[-3] // heads) > 1:
+        k, v = (x.repeat_interleave(group, dim=-3) for x in (k, v))
+    if sinks is None:
+        scores = (q * scale) @ k.mT + torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -torch.inf)
+        return (scores.softmax(-1) @ v).transpose(-2, -3).flatten(-2)
     scores = ((q @ k.mT).float() * scale).masked_fill(~mask, -torch.inf)
     sink = sinks.float().view(-1, 1, 1).expand(*scores.shape[:-1], 1)
     weights = torch.cat([scores, sink], dim=-1).softmax(-1)[..., :-1]
