@@ -112,7 +112,7 @@ def test_the_loss_counts_a_rare_token_from_where_the_text_first_holds_it(tmp_pat
         logprobs, top = logits - logits[allowed].logsumexp(0), example.top_tokens[row]
         expected -= (example.top_logprobs[row].softmax(0) * logprobs[top])[allowed[top]].sum().item()
 
-    recipe = Recipe(depth=1, negatives=5000)  # enough to draw every token
+    recipe = Recipe(depth=1, least_chance=0, negatives=5000)  # enough to draw every token
     found, without = (loss_of(each, example, recipe, torch.Generator().manual_seed(0)) for each in (ours, plain))
     assert found.item() == pytest.approx(expected, rel=1e-3)
     assert without.item() < 0.9 * expected

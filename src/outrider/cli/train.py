@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # It imports PyTorch, which may be missing.
 
 _DEFAULT = Recipe()
 _DEFAULT_MINUTES = 60
-_CONCURRENCY = 32
+_CONCURRENCY = 64
 
 
 def train(

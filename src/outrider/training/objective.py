@@ -13,6 +13,7 @@ from outrider.training.student import Student
 from outrider.training.teacher import Example
 
 MEASURED_DEPTH = 4
+_COLUMNS = 256
 
 
 class RareTokens:
@@ -39,7 +40,9 @@ class RareTokens:
         if level.normed is None or not len(self.tokens):
             return level.logits
         unseen = self._first_seen > level.anchors[:, None]
-        return torch.cat([level.logits, (level.normed @ self._rows.T).masked_fill(unseen, -torch.inf)], dim=1)
+        with torch.autocast(unseen.device.type, enabled=False):
+            logits = level.normed.float() @ self._rows.T
+        return torch.cat([level.logits, logits.masked_fill(unseen, -torch.inf)], dim=1)
 
 
 def loss_of(student: Student, example: Example, recipe: Recipe, generator: torch.Generator) -> Tensor | None:
@@ -53,8 +56,9 @@ def loss_of(student: Student, example: Example, recipe: Recipe, generator: torch
     # The head would cost as much as the rest, so it scores only what the target considered anywhere in this answer,
     # which are the likely confusions, and a random few of the others.
     others = torch.randint(len(student.tokens), (recipe.negatives,), generator=generator).to(wanted.device)
-    columns, places = torch.cat([wanted.clamp(min=0).flatten(), others, rare_columns]).unique(return_inverse=True)
-    columns, wanted = columns[: len(columns) - len(rare_columns)], places[: wanted.numel()].view_as(wanted)
+    scored = torch.cat([wanted.clamp(min=0).flatten(), others, rare_columns]).unique()
+    scored = torch.cat([_filled_up(scored[: len(scored) - len(rare_columns)], len(student.tokens)), rare_columns])
+    columns, wanted = scored[: len(scored) - len(rare_columns)], torch.searchsorted(scored, wanted)
 
     total = None
     for level in unroll(student, example, recipe.depth, columns, generator):
@@ -70,6 +74,13 @@ def loss_of(student: Student, example: Example, recipe: Recipe, generator: torch
         loss = loss * recipe.decay**level.depth / level.share
         total = loss if total is None else total + loss
     return total
+
+
+def _filled_up(columns: Tensor, count: int) -> Tensor:
+    """With the first of the other columns, to a round number, so that the head's shapes repeat."""
+    taken = torch.zeros(count, dtype=torch.bool, device=columns.device).index_fill_(0, columns, True)
+    taken[(~taken).nonzero()[: -len(columns) % _COLUMNS]] = True
+    return taken.nonzero()[:, 0]
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """A step for training a drafter: many drafts branch off one sequence at once, and gradients flow through them all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from outrider.backends.torch.ops import TorchStep, attention, within_window
 from outrider.backends.torch.recurrent import Recurrence, state_shape
@@ -13,6 +14,9 @@ from outrider.backends.torch.sparse import Sight
 from outrider.graph.ops import CacheLayer, StateKind, StateLayer
 
 TRUNK = -1
+# On a processor, PyTorch compiles a bfloat16 product for each new shape, which takes longer than the product itself.
+# Padded to multiples of these, shapes repeat.
+_ROWS, _KEYS = 32, 64
 
 
 @dataclass
@@ -44,6 +48,11 @@ class BranchingStep(TorchStep):
         memory.positions.append(positions)
         memory.branches.append(self._branches)
 
+    def linear(self, x: Any, matrices: Sequence[Any]) -> list[Any]:
+        if not _compiles(matrices[0]):
+            return super().linear(x, matrices)
+        return [y[: len(x)] for y in super().linear(_padded(x.bfloat16(), _ROWS), matrices)]
+
     def store(self, layer: CacheLayer, keys: Any, values: Any) -> None:
         # `pool` may have stored this step's rows already.
         self._memory.stored.setdefault(layer, [])[len(self._memory.positions) - 1 :] = [(keys, values)]
@@ -52,9 +61,11 @@ class BranchingStep(TorchStep):
         positions, branches = torch.cat(self._memory.positions), torch.cat(self._memory.branches)
         visible = _visible(self.positions, self._branches, positions, branches, causal)
         keys, values = (torch.cat(parts) for parts in zip(*self._memory.stored[layer], strict=True))
-        return attention(
-            layer, queries, keys, values, within_window(layer, visible, self.positions, positions), scale, sinks
-        )
+        visible, rows = within_window(layer, visible, self.positions, positions), len(queries)
+        if _compiles(queries):
+            queries, keys, values = _padded(queries, _ROWS), _padded(keys, _KEYS), _padded(values, _KEYS)
+            visible = _padded(functional.pad(visible, (0, len(keys) - len(positions))), _ROWS, True)
+        return attention(layer, queries, keys, values, visible, scale, sinks)[:rows]
 
     def each_sequence(self, compute: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         def read(layer: CacheLayer, slots: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,6 +83,14 @@ class BranchingStep(TorchStep):
         places = torch.cat(self._memory.positions), torch.cat(self._memory.branches)
         sees = _visible(*places, *places, causal=True).tril()
         return recurrence(rows.new_zeros(state_shape(layer.kind)), torch.cat(records), sees)[-len(rows) :]
+
+
+def _compiles(x: object) -> bool:
+    return isinstance(x, Tensor) and x.dtype == torch.bfloat16 and x.device.type == "cpu"
+
+
+def _padded(rows: Tensor, multiple: int, value: float = 0) -> Tensor:
+    return functional.pad(rows, (0, 0, 0, -len(rows) % multiple), value=value)
 
 
 def _visible(at: Tensor, own: Tensor, positions: Tensor, branches: Tensor, causal: bool) -> Tensor:
