@@ -6,6 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from outrider import LLM, SamplingParams
+from outrider.drafters.registry import BUNDLED_TARGET
 
 # Spec-Bench's 80 two-turn questions come under these.
 TWO_TURN = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
@@ -14,6 +15,7 @@ TWO_TURN = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", type=Path)
+    parser.add_argument("--model", default=BUNDLED_TARGET)
     parser.add_argument("--drafter", default="bundled")
     parser.add_argument("--temperature", default=0.0, type=float)
     parser.add_argument("--two-turn-only", action="store_true")
@@ -23,7 +25,7 @@ def main() -> None:
     for row in map(json.loads, given.prompts.read_text().splitlines()):
         category = row.get("category", given.prompts.stem)
         groups["two-turn" if category in TWO_TURN else category].append([{"role": "user", "content": row["turns"][0]}])
-    llm = LLM(drafter=given.drafter, draft_tokens=4)
+    llm = LLM(given.model, drafter=given.drafter, draft_tokens=4)
     params = SamplingParams(max_tokens=128, temperature=given.temperature, top_k=0, top_p=1, seed=0)
     for name in ["two-turn"] if given.two_turn_only else groups:
         results = llm.generate(groups[name] if name == "two-turn" else groups[name][: given.per_category], params)

@@ -62,20 +62,20 @@ def first_token_seconds(port: int, number: int) -> float:
 
 
 def idle(port: int, seconds: float) -> dict[str, Any]:
-    """The probes fall within the idle time, and so shorten the learning."""
+    """Until the swap, at most. The probes fall within the idle time, and so shorten the learning."""
     end, quiet, during = time.monotonic() + seconds, [], list[float]()
     for number in range(PROBES):
         time.sleep(1)
         quiet.append(first_token_seconds(port, number))
     learned_for, next_probe, learned_after = 0, 10, None
-    while time.monotonic() < end:
+    while time.monotonic() < end and learned_after is None:
         time.sleep(1)
         if metric(port, "learning"):
             learned_for += 1
             if learned_for >= next_probe and len(during) < PROBES:
                 during.append(first_token_seconds(port, PROBES + len(during)))
                 next_probe += 15  # so that they meet both reading and training
-        elif learned_after is None and metric(port, "learned_speed_up") > 1:
+        elif metric(port, "learned_speed_up") > 1:
             learned_after = round(time.monotonic() - end + seconds)
     usual = statistics.median(quiet)
     return {

@@ -48,8 +48,10 @@ def has_ended(process):
 
 
 @pytest.mark.heavy
-def test_a_running_server_takes_up_a_drafter_and_forgets_it_and_no_reply_changes(tiny_llama):
+@pytest.mark.parametrize("on_device", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_running_server_takes_up_a_drafter_and_forgets_it_and_no_reply_changes(tiny_llama, on_device):
     without_learner = f"{SETUP}\nimport outrider.extras; outrider.extras.has_extra = lambda extra: False"
+    without_learner += f"\nfrom outrider.server.catalog import Model; Model.on_device = {on_device}"
     with serving(tiny_llama, "--remember", "--draft-tokens", 3, setup=without_learner) as server:
         expected, pool, done = reply(server), ThreadPoolExecutor(1), Event()
 
@@ -70,8 +72,8 @@ def test_a_running_server_takes_up_a_drafter_and_forgets_it_and_no_reply_changes
         finally:
             done.set()
         asking.result()
-        assert reply(server) == expected and server.metric("model_unloads_total") == 0
-        until(lambda: "now has the drafter recycle" in server.log.read_text())
+        assert reply(server) == expected and server.metric("model_unloads_total") == 2 * on_device
+        until(lambda: on_device or "now has the drafter recycle" in server.log.read_text())
 
 
 @pytest.mark.heavy

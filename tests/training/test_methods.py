@@ -1,6 +1,7 @@
 """Each method learns, and what it learns is what the serving path computes."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,10 +16,11 @@ from outrider.backends.torch.backend import TorchBackend
 from outrider.checkpoints import open_checkpoint
 from outrider.drafters.eagle3.config import GUESSES_RARE_TOKENS
 from outrider.training import learner, teacher
+from outrider.training.lineage import blank_config
 from outrider.training.methods import unroll
 from outrider.training.objective import RareTokens, loss_of
 from outrider.training.options import METHODS, Recipe
-from outrider.training.student import load_student
+from outrider.training.student import load_student, read_config
 
 DEPTH = 4
 PUBLISHED = [
@@ -116,6 +118,34 @@ def test_the_loss_counts_a_rare_token_from_where_the_text_first_holds_it(tmp_pat
     found, without = (loss_of(each, example, recipe, torch.Generator().manual_seed(0)) for each in (ours, plain))
     assert found.item() == pytest.approx(expected, rel=1e-3)
     assert without.item() < 0.9 * expected
+
+
+@pytest.mark.parametrize("name", ["eagle3", "dspark"])
+def test_padded_bfloat16_gives_the_logits_and_gradients_of_float32(name, monkeypatch):
+    drafter = open_checkpoint(FIXTURES / "release-0.1.0" / name)
+    target = open_driver(FIXTURES / "targets/llama/target").config
+    writer = teacher.Teacher(target, lambda loaded: read_config(drafter, loaded).aux_layers)
+    [(_, example)] = writer.answer([random_prompt(9)], [SamplingParams(max_tokens=37, ignore_eos=True, seed=0)])
+
+    def computed(dtype):
+        student = load_student(open_checkpoint(drafter.name), writer.target, TorchBackend("cpu", 1), dtype)
+        logits = torch.cat([level.logits.float() for level in unroll(student, example.to("cpu"), DEPTH)])
+        keys = student.tensors["layers.0.self_attn.k_proj.weight"]
+        return logits.detach(), torch.autograd.grad(logits.logsumexp(1).sum(), keys)[0].float()
+
+    rounded = computed(torch.bfloat16)
+    monkeypatch.setattr("outrider.backends.torch.ops._MOST_SCORES", 0)  # so that the reference is the fused kernel's
+    for found, expected in zip(rounded, computed(torch.float32), strict=True):
+        assert 0 < (found - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("hidden", [64, 576, 896, 960, 1152, 2048, 2880, 5120])
+def test_a_new_drafters_heads_divide_its_width_and_leave_one_that_does_not_copy(hidden):
+    real = open_driver(EAGLE_TARGET).target
+    model = SimpleNamespace(hidden_size=hidden, vocab_size=320, max_positions=64, layers=real.model.layers)
+    config = blank_config(SimpleNamespace(model=model, checkpoint=real.checkpoint), "eagle3", Recipe(), 0)
+    heads, dim = (config["transformer_layer_config"][key] for key in ("num_attention_heads", "head_dim"))
+    assert (hidden % heads, heads >= 3, heads * dim <= hidden) == (0, True, True)
 
 
 @pytest.mark.heavy

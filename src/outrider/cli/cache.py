@@ -15,6 +15,8 @@ from outrider.drafters.recycle.seed import cached_seeds
 from outrider.machine import format_size
 from outrider.text.terminal import one_line
 
+_TEXT = ("remembered", "traffic")  # These go first, so that they go even if a file that is in use cannot.
+
 
 def list_cache() -> None:
     """Show the packed weights on disk, and what --remember has kept."""
@@ -28,14 +30,18 @@ def list_cache() -> None:
 def clear_cache() -> None:
     """Remove what --remember has kept, and the packed weights, which are made again when needed. Downloads are kept."""
     entries, (folders, files) = _entries(), _folders()
+    for entry in entries:
+        if entry.precision in _TEXT:
+            packed_cache.remove(entry)
     try:
         for shelf in shelves():
             shutil.rmtree(shelf)
         page_files.clear()
     except OSError as error:
         raise packed_cache.cannot_remove(error) from None
-    for entry in reversed(entries):  # The weights last: Windows keeps those in use, and the user's text must still go.
-        packed_cache.remove(entry)
+    for entry in entries:
+        if entry.precision not in _TEXT:
+            packed_cache.remove(entry)
     _say(f"Removed {_total(entries, folders, files)} from {packed_cache.directory()}")
 
 

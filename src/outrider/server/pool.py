@@ -77,6 +77,7 @@ class ModelPool:
         self._loader = ThreadPoolExecutor(1, "loader")
         self._outdated: set[Model] = set()
         self._successors: dict[Model, tuple[CheckpointInfo, Driver]] = {}  # each waits until its model is not in use
+        self._to_reload: set[Model] = set()  # likewise
         self._used_at = time.monotonic()
         self.is_loading = False
         self.on_use: Callable[[], None] = lambda: None  # called as a request arrives,
@@ -167,6 +168,8 @@ class ModelPool:
                     self._admit(wanted)
             elif ready := [model for model in self._successors if not self._loaded[model].holds]:
                 await self._hand_over(ready[0])
+            elif ready := [model for model in self._to_reload if not self._loaded[model].holds]:
+                await self._reload(ready[0])
             elif self._outdated:
                 await self._prepare_successor(next(iter(self._outdated)))
             else:
@@ -239,6 +242,7 @@ class ModelPool:
     async def _unload(self, model: Model, why: str) -> None:
         del self._loaded[model]
         self._outdated.discard(model)
+        self._to_reload.discard(model)
         if model in self._successors:
             await self._off_loop(model, partial(_close, model, self._successors.pop(model)[1]))
         with _failure_logged(model):
@@ -250,10 +254,15 @@ class ModelPool:
     async def _prepare_successor(self, model: Model) -> None:
         """It shares the target's weights. If that fails, the model keeps the driver that it has."""
         made: dict[Model, tuple[CheckpointInfo, Driver]] = {}
+        reloads: set[Model] = set()
 
         def prepare() -> None:
             assert isinstance(model.info, CheckpointInfo) and model.driver
-            if (info := model.info.chosen_anew()).config.drafter != model.driver.config.drafter:
+            if (info := model.info.chosen_anew()).config.drafter == model.driver.config.drafter:
+                return
+            if model.on_device:  # which has no room for a second cache
+                reloads.add(model)
+            else:
                 made[model] = info, load_checkpoint(info, like=model.driver)
 
         try:
@@ -262,6 +271,14 @@ class ModelPool:
             _log.error("%s keeps its drafter. %s", model.name, as_api_error(error).message)
         self._outdated.discard(model)
         self._successors |= made
+        self._to_reload |= reloads
+
+    async def _reload(self, model: Model) -> None:
+        keep_alive = self._loaded[model].keep_alive
+        await self._unload(model, "to take another drafter")
+        if await self._try(model, partial(self._load_again, model)):
+            self._admit(model)
+            self.keep(model, keep_alive)
 
     async def _hand_over(self, model: Model) -> None:
         use = self._loaded.pop(model)  # so that a request that comes now waits for the new driver

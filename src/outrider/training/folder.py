@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 from torch import Tensor
 
 from outrider.checkpoints import Config
 from outrider.drafters.target_view import BORROWS_HEAD_ROWS
 from outrider.errors import InputError
+from outrider.system import move
 from outrider.training.options import Recipe
 
 _PARTIAL = ".partial"
@@ -91,9 +92,9 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         if durable:
-            with partial.open("rb") as file:
+            with partial.open("r+b") as file:
                 os.fsync(file.fileno())
-        partial.replace(path)
+        move(partial, path)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         mend = "The disk is full: free some space or lower --max-disk" if full else "Check the folder's permissions"
@@ -168,8 +169,7 @@ class RunFolder:
         if not self._checkpoint.exists():
             return None
         try:
-            with safe_open(self._checkpoint, "pt") as file:
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            tensors = load(self._checkpoint.read_bytes())  # Windows would not let a mapped file be replaced.
             state = RunState(**json.loads(tensors.pop("state").numpy().tobytes()))
             state.cycle = {int(number): length for number, length in state.cycle.items()}
             state.history = [Measurement(**entry) for entry in state.history]  # type: ignore[arg-type]

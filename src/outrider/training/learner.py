@@ -26,6 +26,10 @@ _ADAM_BETAS = 0.9, 0.99
 SPARE_BYTES = 2 << 30  # for the gradients of answers that are worked on side by side
 
 
+class Diverged(InputError):
+    """The loss is not finite."""
+
+
 class Ranks:
     """The processes of a data-parallel run. Started without `torchrun`, there is one."""
 
@@ -205,7 +209,7 @@ class Learner:
                     tensor += part
         self._ranks.add_up([total, *gradients])
         if not math.isfinite(total.item() + sum(gradient.sum().item() for gradient in gradients)):
-            raise InputError(
+            raise Diverged(
                 f"The loss is not finite at step {number}. The last good checkpoint is intact: "
                 "repeat the command with a lower --learning-rate to go on from it."
             )

@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+import torch
 from filelock import FileLock, Timeout
 
 from outrider.backends.torch.backend import TorchBackend
@@ -25,7 +26,7 @@ from outrider.machine import available_memory, format_size, physical_cores
 from outrider.models.registry import LoadedTarget
 from outrider.training import fitting, trial
 from outrider.training.folder import RunFolder, WriteError
-from outrider.training.learner import SPARE_BYTES, Learner, Ranks
+from outrider.training.learner import SPARE_BYTES, Diverged, Learner, Ranks, working_type
 from outrider.training.lineage import Lineage, MtpLineage
 from outrider.training.options import Recipe, TrainingOptions
 from outrider.training.student import EXPERTS
@@ -119,6 +120,8 @@ def _working(shelf: Shelf) -> Iterator[Callable[[], None]]:
         raise InputError(
             "Another process is learning for this model, such as an idle server. Leave it to that, or stop it."
         ) from None
+    except Diverged:
+        raise InputError("The new drafter's loss is not finite, so it is dropped. The one in use is intact.") from None
     except (OSError, WriteError) as error:
         cause = error.__cause__ if isinstance(error, WriteError) else error
         raise InputError(
@@ -162,7 +165,8 @@ def _train(
     own = fitting.read(teacher, map(text_of, taught), room * 2 // 3, lambda: spent() < _TRAFFIC_READ, FEWEST_TAUGHT)
     # Each is learned from about twice. The choice changes from one attempt to the next.
     wanted = math.ceil(len(own) * recipe.epochs * fitting.GENERAL_SHARE / 2)
-    texts = islice(general_texts(teacher.driver.prompts, len(taught)), wanted)
+    adapter = 0 if None in teacher.driver.config.adapters() else -1  # A lone one serves every request.
+    texts = islice(general_texts(teacher.driver.prompts, len(taught), adapter), wanted)
     general = fitting.read(teacher, texts, room - fitting.size_of(own), lambda: spent() < _GENERAL_READ, 2)
 
     start = "a new drafter" if not lineage.init else "the drafter in use"
@@ -182,14 +186,16 @@ def _room_for_examples(teacher: Teacher, init: Checkpoint | None, taught: Sequen
     """The memory that training leaves. Raises if it would not fit."""
     target, config = teacher.target, teacher.driver.config
     model = target.model
-    learned, frozen = 14 * model.hidden_size**2, 2 * model.vocab_size * model.hidden_size  # in weights
+    tied = isinstance(init, BuiltInHead) and target.head_source is model.embedding_source
+    learned, frozen = 14 * model.hidden_size**2, (1 if tied else 2) * model.vocab_size * model.hidden_size  # in weights
     if init:
         sizes = {name: math.prod(tensor.shape) for name, tensor in init.tensors.items()}
         frozen += sum(size for name, size in sizes.items() if EXPERTS in name)
         tables = (EXPERTS, "embed_tokens", "lm_head")
         learned = sum(size for name, size in sizes.items() if not any(part in name for part in tables))
     # The weights, the optimiser's state, the gradients and two copies; and answers worked on side by side.
-    needed = 4 * (7 * learned + frozen) + min(4 * 8 * learned, SPARE_BYTES) + _SLACK
+    needed = 4 * 7 * learned + min(4 * 8 * learned, SPARE_BYTES) + _SLACK
+    needed += working_type(torch.device("cpu")).itemsize * frozen
     page = sum(target.backend.page_bytes(kind, layers, "float16") for kind, layers in target.cache.counts.items())
     needed += config.kept_prefixes + config.concurrency * page * pages_for(max(len(each.tokens) for each in taught))
     needed += target.weight_bytes  # Being mapped, they count as available, but they must stay.

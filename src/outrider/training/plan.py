@@ -15,6 +15,8 @@ from outrider.training.teacher import TOP_TOKENS, Example, Teacher
 from outrider.training.writer import stored_bytes
 
 _PROBE_TOKENS = 96
+_LONGEST_PROBE = 256  # tokens of an answer
+_ANSWER_SHARE = 0.75  # a typical answer's length, relative to the longest
 _PROMPT_SHARE = 0.4  # a typical prompt's length, relative to its answer's
 _SAMPLING_OVERHEAD = 1.3  # of decoding in a full batch, relative to reading a prompt
 
@@ -96,10 +98,12 @@ def probe(teacher: Teacher, learner: Learner, options: TrainingOptions, ranks: i
     teacher.write([tokens.tolist()], [SamplingParams(max_tokens=1)])
     writing = (time.monotonic() - started) / length * (_PROMPT_SHARE + _SAMPLING_OVERHEAD)
 
-    answer = max(int(length / (1 + _PROMPT_SHARE)), 2)
-    features = torch.randn(length - 1, teacher.feature_width, generator=generator)
+    # Of a typical length, and with a few likely tokens at each position: a step's time depends on both.
+    answer = int(_ANSWER_SHARE * min(options.recipe.answer_tokens, _LONGEST_PROBE))
+    tokens = torch.randint(vocab_size, (int(answer * (1 + _PROMPT_SHARE)),), generator=generator)
+    features = torch.randn(len(tokens) - 1, teacher.feature_width, generator=generator)
     top = torch.randint(vocab_size, (answer, TOP_TOKENS), generator=generator)
-    example = Example(tokens, features, top, torch.zeros(top.shape))
+    example = Example(tokens, features, top, -2.0 * torch.arange(TOP_TOKENS).expand(top.shape))
     seconds = []
     threads = max(min(torch.get_num_threads(), options.recipe.batch // 2), 1)  # which take an answer each
     # The first step warms up; the other two tell an answer's cost from the optimiser's.
@@ -108,7 +112,7 @@ def probe(teacher: Teacher, learner: Learner, options: TrainingOptions, ranks: i
         learner.step([(0, example)] * count, answer * count, 1, 0)
         seconds.append(time.monotonic() - started)
     each = max(seconds[2] - seconds[1], seconds[2] / 4) / 2  # for as many answers as threads
-    step_tokens = options.recipe.batch * options.recipe.answer_tokens * 0.75
+    step_tokens = options.recipe.batch * options.recipe.answer_tokens * _ANSWER_SHARE
     return Rates(writing / ranks, each / (answer * threads * ranks) + max(seconds[1] - each, 0) / step_tokens)
 
 

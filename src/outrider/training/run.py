@@ -4,7 +4,7 @@ import math
 import random
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -26,7 +26,8 @@ from outrider.training.speculators import target_name, vllm_obstacle
 from outrider.training.teacher import Example, Teacher
 from outrider.training.writer import Writer
 
-_HELD_OUT_SHARE = 0.1  # of the tokens written, at most
+# Of the tokens written, at most. Only a time budget pays for writing these, and for measuring on them.
+_HELD_OUT_SHARE, _TIMED_HELD_OUT_SHARE = 0.1, 0.03
 _CLOSING_SHARE = 0.03  # of a time budget, kept for the last measurement and the report
 
 MEASUREMENTS = 10
@@ -97,7 +98,8 @@ def _train(
 
     writer = Writer(options, teacher, prompts, folder.buffer, ranks)
     trainer = Trainer(options, state, budget, ranks, folder, writer, lineage, backend, show, ticked_at=started)
-    affordable = int(_HELD_OUT_SHARE * plan.tokens / options.recipe.answer_tokens)
+    share = _HELD_OUT_SHARE if options.tokens else _TIMED_HELD_OUT_SHARE
+    affordable = int(share * plan.tokens / options.recipe.answer_tokens)
     trainer.run(saved, held_out=min(options.recipe.held_out, max(affordable, 4)))
     if not ranks.leads:
         return None
@@ -162,10 +164,11 @@ class Trainer:
     _learner: Learner | None = field(default=None, init=False)
     _saved_at: float = field(default=0.0, init=False)
 
-    def run(self, saved: Mapping[str, Tensor], held_out: int) -> None:
+    def run(self, saved: dict[str, Tensor], held_out: int) -> None:
         state = self.state
         if saved:
             self.learner.restore(saved)
+            saved.clear()  # for its memory
         if not state.held_out:
             self.writer.write_held_out(state, held_out)
         self._tick()

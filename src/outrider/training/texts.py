@@ -22,7 +22,7 @@ def text_of(exchange: Exchange) -> Text:
     return Text(exchange.tokens.tolist(), exchange.prompt_length, exchange.adapter)
 
 
-def general_texts(reader: PromptReader, seed: int) -> Iterator[Text]:
+def general_texts(reader: PromptReader, seed: int, adapter: int = -1) -> Iterator[Text]:
     """The answers that come with `recycle`. Whoever wrote them, it is the target's probabilities that are learned."""
     if not (tokenizer := reader.tokenizer):
         return
@@ -32,4 +32,4 @@ def general_texts(reader: PromptReader, seed: int) -> Iterator[Text]:
     for passage in shuffled:
         tokens = [*prompt, *tokenizer.encode(passage, special_tokens=False)[:_LONGEST_PASSAGE]][: reader.longest - 1]
         if len(tokens) > len(prompt) + 2 * _LEAD and max(tokens) < reader.vocab_size:
-            yield Text(tokens, len(prompt) + _LEAD)
+            yield Text(tokens, len(prompt) + _LEAD, adapter)

@@ -14,7 +14,7 @@ from outrider.engine.sampling import SamplingParams
 from outrider.training.teacher import Example
 
 _MOST_PROMPTS = 24
-_LONGEST_ANSWER = 128  # tokens
+LONGEST_ANSWER = 128  # tokens
 _LEAST_SPEED_UP = 1.03
 _DOUBT = 2  # standard errors
 
@@ -55,21 +55,21 @@ def compare(
     drivers: Sequence[Driver], warm_up: Exchange, held_out: Sequence[Exchange], go_on: Callable[[], bool]
 ) -> list[Contender]:
     """Until `go_on` fails, but on the fewest prompts at least."""
-    _race([Contender(driver) for driver in drivers], warm_up)  # from which the planners learn their costs
+    race([Contender(driver) for driver in drivers], warm_up)  # from which the planners learn their costs
     contenders = [Contender(driver) for driver in drivers]
     for number, exchange in enumerate(held_out[:_MOST_PROMPTS]):
         if number >= FEWEST_HELD_OUT and not go_on():
             break
-        _race(contenders, exchange)
+        race(contenders, exchange)
     return contenders
 
 
-def _race(contenders: Sequence[Contender], exchange: Exchange) -> None:
+def race(contenders: Sequence[Contender], exchange: Exchange) -> None:
     """All write the same answer. The next pass is always that of the hindmost, so they meet the same machine.
 
     This thread works or spins throughout a pass. So its own time is the pass's, less what other programs took.
     """
-    length = min(exchange.answer_length, _LONGEST_ANSWER)
+    length = min(exchange.answer_length, LONGEST_ANSWER)
     params = SamplingParams(max_tokens=length, min_tokens=2, temperature=exchange.temperature, seed=0)
     running = []
     for contender in contenders:

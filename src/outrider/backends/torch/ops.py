@@ -27,6 +27,7 @@ from outrider.graph.ops import (
     StateLayer,
 )
 
+_MOST_SCORES = 1 << 23
 _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -226,8 +227,9 @@ def attention(
     heads, dim = layer.kind.heads, layer.kind.head_dim
     q, k, v = (torch.unflatten(x.to(queries.dtype), -1, (-1, dim)).transpose(-2, -3) for x in (queries, keys, values))
     mask = visible[..., None, :, :]
-    # On a processor, the fused kernel's gradient takes several times as long as plain products do.
-    if sinks is None and not (q.requires_grad and q.device.type == "cpu"):
+    # On a processor, the fused kernel's gradient takes several times as long as plain products, but keeps no scores.
+    plainly = q.requires_grad and q.device.type == "cpu" and q.shape[-3] * mask.numel() <= _MOST_SCORES
+    if sinks is None and not plainly:
         lone = q.ndim == 3  # the fused kernel needs a batch axis
         q, k, v, mask = (x[None] if lone else x for x in (q, k, v, mask))
         group = q.shape[-3] // heads
