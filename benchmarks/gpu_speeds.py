@@ -117,7 +117,7 @@ def time_precision(folder: Path, workload: Workload, device: str, precision: str
         report(f"{precision}: prefill against transformers", theirs / prefill, least=0.8 if is_marked else None)
         for method, recipe in DRAFTERS.items() if is_marked else ():
             config = blank_config(target, method, recipe, 0)
-            config["transformer_layer_config"]["num_key_value_heads"] = shape["num_key_value_heads"]
+            config["transformer_layer_config"] |= {key: value for key, value in shape.items() if "head" in key}
             if method == "dspark":  # The published ones score every token.
                 config["draft_vocab_size"] = shape["vocab_size"]
             (folder / method).mkdir()

@@ -12,6 +12,7 @@ import torch
 from drivers import generate, open_driver, outcome
 from filelock import FileLock
 from learning_in_use import PARAMS, learn, learn_briefly, prompts, shelf_of, use
+from systems import is_private
 from tiny_models import EAGLE_SPECULATORS, EAGLE_TARGET, FIXTURES
 
 from outrider import InputError, SamplingParams
@@ -58,7 +59,7 @@ def test_answers_are_kept_only_with_the_flag_and_for_the_owner_alone():
     ]
     assert sorted(kept) == sorted(zip(prompts([1, 2]), (result.token_ids for result in results[:2]), strict=True))
     [path] = journals("traffic")
-    assert [entry.stat().st_mode & 0o777 for entry in (path.parent, path)] == [0o700, 0o600]
+    assert is_private(path.parent, path)
 
 
 def test_of_a_long_exchange_the_prompts_ends_and_the_answers_start_are_kept():
@@ -137,7 +138,7 @@ def test_a_better_drafter_is_adopted_and_listed_and_forgotten(cache, capsys, mon
     main_of("cache", "list")
     assert {"traffic", "learned"} <= set(capsys.readouterr().out.split())
     ours = [path for path in cache.glob("*.packed") if str(drafter).encode() in path.read_bytes()]
-    assert {path.stat().st_mode & 0o777 for path in (*ours, *drafter.iterdir())} == {0o600} and ours
+    assert is_private(*ours, *drafter.iterdir()) and ours
     main_of("cache", "clear")
     assert [path for path in private_directory().rglob("*") if path.stat().st_size] == []
     assert answers() == (str(blank), expected, before)

@@ -123,7 +123,7 @@ def test_the_loss_counts_a_rare_token_from_where_the_text_first_holds_it(tmp_pat
 @pytest.mark.parametrize("name", ["eagle3", "dspark"])
 def test_padded_bfloat16_gives_the_logits_and_gradients_of_float32(name, monkeypatch):
     drafter = open_checkpoint(FIXTURES / "release-0.1.0" / name)
-    target = open_driver(FIXTURES / "targets/llama/target").config
+    target = open_driver(EAGLE_TARGET).config
     writer = teacher.Teacher(target, lambda loaded: read_config(drafter, loaded).aux_layers)
     [(_, example)] = writer.answer([random_prompt(9)], [SamplingParams(max_tokens=37, ignore_eos=True, seed=0)])
 

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -50,7 +49,7 @@ def test_a_run_killed_with_sigkill_ends_with_the_weights_of_an_unbroken_one(tmp_
         measurements = (line for line in process.stderr if "held out" in line)
         for _ in range(4):
             next(measurements)
-        process.send_signal(signal.SIGKILL)
+        process.kill()
     assert not (tmp_path / "broken/training.json").exists()
     assert "Resuming at" in subprocess.run(broken, check=True, capture_output=True, text=True).stderr
     assert weights(tmp_path / "broken") == weights(tmp_path / "whole")

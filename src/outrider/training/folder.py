@@ -183,6 +183,7 @@ class RunFolder:
     def finish(self, summary: Mapping[str, Any]) -> None:
         write_atomically(self.path / SUMMARY, json.dumps({"version": FORMAT_VERSION, **summary}, indent=1).encode())
         self._settings.unlink()
+        self.release()  # Windows keeps a file that is open.
         shutil.rmtree(self.work, ignore_errors=True)
 
     def _earlier(self) -> Config:

@@ -32,13 +32,13 @@ class Contender:
         return self.tokens / max(self.rounds, 1)
 
     def speed_up(self, other: "Contender") -> float:
-        return sum(other.seconds) / sum(self.seconds)
+        return sum(other.seconds) / max(sum(self.seconds), 1e-9)  # Windows counts in steps of 16 ms.
 
     def beats(self, other: "Contender") -> bool:
         """By a margin that neither chance nor the drafter's own reading of the prompts takes away."""
         ratio, count = self.speed_up(other), len(self.seconds)
         spread = sum((theirs - ratio * ours) ** 2 for ours, theirs in zip(self.seconds, other.seconds, strict=True))
-        error = math.sqrt(spread * count / (count - 1)) / sum(self.seconds)
+        error = math.sqrt(spread * count / (count - 1)) / max(sum(self.seconds), 1e-9)
         in_all = sum(self.seconds) + self.prefill_seconds < sum(other.seconds) + other.prefill_seconds
         return ratio >= _LEAST_SPEED_UP and ratio - _DOUBT * error > 1 and in_all
 
