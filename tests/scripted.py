@@ -22,9 +22,6 @@ class ScriptedDrafter(Drafter):
     def teach(self, prompt: Sequence[int], answer: Sequence[int], script: Script | None = None) -> None:
         self._texts.append(([*prompt, *answer], script))
 
-    def unlearn(self) -> None:
-        self._texts.clear()
-
     def propose(self, contexts: Sequence[Context], budget: Budget) -> list[Draft]:
         return [self._draft(context.tokens, depth) for context, depth in zip(contexts, budget.depths, strict=True)]
 

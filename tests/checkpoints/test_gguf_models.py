@@ -236,7 +236,7 @@ def test_a_rewritten_file_is_not_served_from_the_packed_cache(tmp_path):
     assert outcome(path) != before
 
 
-def test_a_summary_tells_what_a_file_is_and_where_it_came_from(tmp_path):
+def test_a_header_tells_what_a_file_is_and_where_it_came_from(tmp_path):
     keys = {
         "general.name": "Tiny Instruct",
         "general.file_type": 15,
@@ -245,13 +245,11 @@ def test_a_summary_tells_what_a_file_is_and_where_it_came_from(tmp_path):
         "general.source.url": "https://example.com/a/b",
     }
     path = random_model("Q5_0", width=64).changed(keys).write(tmp_path / "blob")
-    found = summarise(path)
-    assert (found.architecture, found.kind, found.supported, found.quantisation) == ("llama", "model", True, "Q4_K_M")
-    assert (found.bytes, found.original_names) == (path.stat().st_size, ("someone/Tiny-Chat", "Tiny-Instruct"))
-    split = summarise(converted("llama"))
-    assert (len(split.files), split.quantisation) == (3, "BF16")
-    assert summarise(converted("dflash-zlab")).kind == "drafter"
-    assert not summarise(Model.converted("qwen2").changed({"general.architecture": "mamba"}).write(path)).supported
+    found = GgufCheckpoint("tiny", path)
+    assert (found.encoding.name, found.original_names) == ("GGUF Q4_K_M", ("someone/Tiny-Chat", "Tiny-Instruct"))
+    unsupported = Model.converted("qwen2").changed({"general.architecture": "mamba"}).write(tmp_path / "other")
+    paths = path, converted("llama"), unsupported, converted("dflash-zlab")
+    assert [summarise(each).kind for each in paths] == ["model", "model", "model", "drafter"]
 
 
 def test_a_drafter_named_as_the_model_is_explained():

@@ -17,10 +17,10 @@ from outrider.server.pool import ModelPool, divide_memory
 class Pretended(ModelPool):
     """One model for each size, named a, b, c and so on."""
 
-    def __init__(self, sizes, budget, keep_alive=None):
+    def __init__(self, sizes, budget):
         self.models = [Model(chr(97 + i), EngineConfig(), None, size, memory=size) for i, size in enumerate(sizes)]
         self.events, self.missing, self.damaged, self.peak = [], set(), set(), 0
-        super().__init__(self.models[0], budget, keep_alive)
+        super().__init__(self.models[0], budget, None)
 
     async def _off_loop(self, model, work):
         await asyncio.sleep(0)
@@ -90,14 +90,20 @@ def test_an_idle_model_goes_before_an_older_busy_one_and_none_goes_in_vain():
     assert pool.play(script) == "+a +b +c -c +d"
 
 
+async def queued(pool, a, b):
+    """A request that holds `a` until the event is set, and behind it one for `b` and another for `a`."""
+    done, tasks = asyncio.Event(), []
+    for use in (pool.use(a, done.wait), pool.use(b), pool.use(a)):
+        tasks.append(asyncio.create_task(use))
+        await steps()
+    return done, tasks
+
+
 def test_a_model_that_must_make_room_finishes_its_requests_and_takes_no_more():
     pool = Pretended([1, 1], 1)
 
     async def script(a, b):
-        done, tasks = asyncio.Event(), []
-        for use in (pool.use(a, done.wait), pool.use(b), pool.use(a)):
-            tasks.append(asyncio.create_task(use))
-            await steps()
+        done, tasks = await queued(pool, a, b)
         assert pool.events == ["+a"] and not any(task.done() for task in tasks)
         done.set()
         await asyncio.gather(*tasks)
@@ -109,10 +115,7 @@ def test_nothing_gives_way_to_a_request_that_has_left():
     pool = Pretended([1, 1], 1)
 
     async def script(a, b):
-        done, tasks = asyncio.Event(), []
-        for use in (pool.use(a, done.wait), pool.use(b), pool.use(a)):
-            tasks.append(asyncio.create_task(use))
-            await steps()
+        done, tasks = await queued(pool, a, b)
         tasks[1].cancel()
         await tasks[2]
         done.set()

@@ -15,9 +15,6 @@ _COPY = 5  # a match this long is likely to be taken up again after a small chan
 _SMALL_CHANGE = 8  # of up to this many tokens,
 _RESUMED_BONUS = 3  # and a match that does so counts as longer by this many
 
-# After a match of this many tokens, the look-up is so often right that asking the drafter too would not repay its time.
-_COPYING_MATCH = 6
-
 
 class _Index:
     def __init__(self) -> None:

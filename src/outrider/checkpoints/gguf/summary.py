@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from outrider.checkpoints.config import Config
-from outrider.checkpoints.gguf.architectures import DRAFTERS, TARGETS
-from outrider.checkpoints.gguf.container import TENSOR_TYPES, Container, read_container
+from outrider.checkpoints.gguf.architectures import DRAFTERS
+from outrider.checkpoints.gguf.container import Container, read_container
 from outrider.checkpoints.gguf.hybrids import is_lone_head
 from outrider.checkpoints.gguf.ollama import as_llama_cpp_writes
 from outrider.checkpoints.gguf.tensors import text_tensors, type_name
@@ -41,13 +41,7 @@ _REPOSITORY = re.compile(r"(?:https?://(?:huggingface|hf)\.co/)?(\w[\w.-]*/\w[\w
 
 @dataclass(frozen=True)
 class Summary:
-    architecture: str
     kind: Literal["model", "drafter", "other"]  # other: an adapter, a vision tower, a vocabulary and the like
-    supported: bool  # its architecture and the types of its tensors
-    quantisation: str
-    files: tuple[Path, ...]
-    bytes: int
-    original_names: tuple[str, ...]
 
 
 def summarise(path: Path) -> Summary:
@@ -56,16 +50,7 @@ def summarise(path: Path) -> Summary:
     architecture = keys.text("general.architecture", "")
     is_model = bool(tensors) and keys.text("general.type", "model") == "model" and architecture != "clip"
     is_drafter = architecture in DRAFTERS or is_lone_head(container)
-    readable = all(tensor.type in TENSOR_TYPES for tensor in tensors)
-    return Summary(
-        architecture=architecture,
-        kind="other" if not is_model else "drafter" if is_drafter else "model",
-        supported=is_model and readable and architecture in TARGETS | DRAFTERS,
-        quantisation=quantisation(container),
-        files=tuple(file.path for file in container.files),
-        bytes=sum(file.size for file in container.files),
-        original_names=original_names(keys),
-    )
+    return Summary("other" if not is_model else "drafter" if is_drafter else "model")
 
 
 def quantisation(container: Container) -> str:
