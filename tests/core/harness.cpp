@@ -8,6 +8,7 @@
 #include <string>
 
 #include "dispatch.h"
+#include "ops/products.h"
 
 namespace outrider::testing {
 namespace {
@@ -69,6 +70,14 @@ Floats random_floats(size_t count, float magnitude) {
   Floats values(count);
   for (float& value : values) value = (random_below(1 << 24) * 0x1p-23f - 1) * magnitude;
   return values;
+}
+
+Floats multiply(const Kernels& kernels, const Matrix& matrix, const float* x, int count, int threads) {
+  Runtime runtime(threads, kernels.name);
+  Floats out(count * matrix.rows, NAN);
+  const ops::Multiplication job{.matrix = &matrix, .x = x, .rows = nullptr, .count = count, .out = out.data()};
+  ops::multiply_all(runtime, {&job, 1});
+  return out;
 }
 
 }  // namespace outrider::testing

@@ -29,4 +29,7 @@ bool same_bits(std::span<const float> a, std::span<const float> b);
 int random_below(int bound);
 Floats random_floats(size_t count, float magnitude = 1);
 
+// The products of `count` rows, as a linear layer computes them.
+Floats multiply(const Kernels& kernels, const Matrix& matrix, const float* x, int count, int threads = 1);
+
 }  // namespace outrider::testing

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "harness.h"
-#include "ops/products.h"
 #include "pack.h"
 
 namespace outrider::testing {
@@ -38,14 +37,6 @@ Sample random_blocks(const BlockFormat& format) {
   ThreadPool pool(1);
   expect(pack_blocks(sample.matrix, sample.data.data(), blocks.data(), 0, kRows, pool));
   return sample;
-}
-
-Floats multiply(const Kernels& kernels, const Matrix& matrix, const float* x, int count, int threads = 1) {
-  Runtime runtime(threads, kernels.name);
-  Floats out(count * matrix.rows, NAN);
-  const ops::Multiplication job{.matrix = &matrix, .x = x, .rows = nullptr, .count = count, .out = out.data()};
-  ops::multiply_all(runtime, {&job, 1});
-  return out;
 }
 
 // Calls check(product found, product in doubles, weights, activations) for every output.

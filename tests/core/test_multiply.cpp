@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "harness.h"
-#include "ops/products.h"
 #include "pack.h"
 
 namespace outrider::testing {
@@ -91,14 +90,6 @@ std::vector<Sample> every_format() {
     for (int group : {16, 32, 64}) all.push_back(from_codes(format, group));
   }
   return all;
-}
-
-Floats multiply(const Kernels& kernels, const Matrix& matrix, const float* x, int count, int threads = 1) {
-  Runtime runtime(threads, kernels.name);
-  Floats out(count * matrix.rows, NAN);
-  const ops::Multiplication job{.matrix = &matrix, .x = x, .rows = nullptr, .count = count, .out = out.data()};
-  ops::multiply_all(runtime, {&job, 1});
-  return out;
 }
 
 // The row that the kernels' quantised activations stand for, with its padding.
