@@ -24,6 +24,7 @@ from outrider.server.errors import ApiError, as_api_error
 from outrider.server.worker import Worker
 
 Hold = asyncio.Future[ApiError | None]  # done once the model is loaded, or with the reason why it cannot be
+_Successor = tuple[CheckpointInfo, Driver] | None  # None if it can only be loaded once the model has unloaded
 
 USUAL_KEEP_ALIVE = 300.0
 _FOR_EVER = 1e9  # seconds, from which on no date is worked out
@@ -76,8 +77,7 @@ class ModelPool:
         self._native: Backend | None = None
         self._loader = ThreadPoolExecutor(1, "loader")
         self._outdated: set[Model] = set()
-        self._successors: dict[Model, tuple[CheckpointInfo, Driver]] = {}  # each waits until its model is not in use
-        self._to_reload: set[Model] = set()  # likewise
+        self._successors: dict[Model, _Successor] = {}  # each waits until its model is not in use
         self._used_at = time.monotonic()
         self.is_loading = False
         self.on_use: Callable[[], None] = lambda: None  # called as a request arrives,
@@ -167,9 +167,7 @@ class ModelPool:
                 if await self._try(wanted, partial(self._load_again, wanted)):
                     self._admit(wanted)
             elif ready := [model for model in self._successors if not self._loaded[model].holds]:
-                await self._hand_over(ready[0])
-            elif ready := [model for model in self._to_reload if not self._loaded[model].holds]:
-                await self._reload(ready[0])
+                await (self._hand_over if self._successors[ready[0]] else self._reload)(ready[0])
             elif self._outdated:
                 await self._prepare_successor(next(iter(self._outdated)))
             else:
@@ -181,8 +179,9 @@ class ModelPool:
         """After the last pass."""
         for model in self._loaded:
             _close(model, _taken_driver(model))
-        for model, (_, driver) in self._successors.items():
-            _close(model, driver)
+        for model, successor in self._successors.items():
+            if successor:
+                _close(model, successor[1])
 
     def _next_wanted(self) -> Model | None:
         """Those before it in the queue are loaded, and their requests go first."""
@@ -242,9 +241,9 @@ class ModelPool:
     async def _unload(self, model: Model, why: str) -> None:
         del self._loaded[model]
         self._outdated.discard(model)
-        self._to_reload.discard(model)
-        if model in self._successors:
-            await self._off_loop(model, partial(_close, model, self._successors.pop(model)[1]))
+        if successor := self._successors.pop(model, None):
+            await self._off_loop(model, partial(_close, model, successor[1]))
+            del successor  # or its memory could not be returned below
         with _failure_logged(model):
             await self._worker.between_passes(partial(self._worker.forget, model))
         await self._off_loop(model, partial(_close, model, _taken_driver(model)))
@@ -253,17 +252,13 @@ class ModelPool:
 
     async def _prepare_successor(self, model: Model) -> None:
         """It shares the target's weights. If that fails, the model keeps the driver that it has."""
-        made: dict[Model, tuple[CheckpointInfo, Driver]] = {}
-        reloads: set[Model] = set()
+        made: dict[Model, _Successor] = {}
 
         def prepare() -> None:
             assert isinstance(model.info, CheckpointInfo) and model.driver
-            if (info := model.info.chosen_anew()).config.drafter == model.driver.config.drafter:
-                return
-            if model.on_device:  # which has no room for a second cache
-                reloads.add(model)
-            else:
-                made[model] = info, load_checkpoint(info, like=model.driver)
+            if (info := model.info.chosen_anew()).config.drafter != model.driver.config.drafter:
+                # A device has no room for a second cache.
+                made[model] = None if model.on_device else (info, load_checkpoint(info, like=model.driver))
 
         try:
             await self._off_loop(model, prepare)
@@ -271,7 +266,6 @@ class ModelPool:
             _log.error("%s keeps its drafter. %s", model.name, as_api_error(error).message)
         self._outdated.discard(model)
         self._successors |= made
-        self._to_reload |= reloads
 
     async def _reload(self, model: Model) -> None:
         keep_alive = self._loaded[model].keep_alive
@@ -284,9 +278,10 @@ class ModelPool:
         use = self._loaded.pop(model)  # so that a request that comes now waits for the new driver
         with _failure_logged(model):
             await self._worker.between_passes(partial(self._worker.forget, model, unloaded=False))
-        assert model.driver
+        successor = self._successors.pop(model)
+        assert model.driver and successor
         closing = partial(_close, model, model.driver)
-        model.info, model.driver = self._successors.pop(model)
+        model.info, model.driver = successor
         model.weight_bytes = model.driver.target.weight_bytes + model.driver.drafter.weight_bytes
         self._loaded[model] = use
         if model in self._waiting:
