@@ -10,6 +10,8 @@ from systems import needs_unix_files
 from tiny_models import EAGLE_SPECULATORS, FIXTURES
 
 from outrider.checkpoints import open_checkpoint
+from outrider.checkpoints.stores import StoredModel
+from outrider.drafters.learned import Gain, Shelf
 from outrider.machine import format_size
 
 hub = pytest.fixture(serve_hub)
@@ -47,6 +49,16 @@ def test_the_list_names_a_models_own_head_and_hides_an_assistant(hub, outrider):
     assert outrider("pull", "a/qwen", "--threads", 1).out.endswith("drafter mtp.\n")
     assert open_checkpoint("a/b").tensors
     assert {name: rest[1:] for name, rest in listed(outrider).items()} == {"a/qwen": ["hub", "mtp"]}
+
+
+def test_the_list_shows_the_newest_drafter_that_was_learned_with_adapters(outrider, model, fixtures, monkeypatch):
+    monkeypatch.setattr("outrider.cli.list.stored_models", lambda: [StoredModel(str(model), "here", [])])
+    own, other = open_checkpoint(model), open_checkpoint(fixtures / "drafters/targets/llama")
+    for target, speed_up in ((own, 1.1), (own, 1.2), (other, 1.3)):
+        shelf = Shelf(target, ["an/adapter"])
+        shelf.work.mkdir(parents=True)
+        shelf.adopt(shelf.work, Gain(target.name, "recycle", speed_up, 2.0, 1.5))
+    assert listed(outrider)[str(model)][-1] == "recycle; with --lora, learned (1.20× as fast as recycle)"
 
 
 def test_a_pull_without_a_network_keeps_what_is_cached(hub, outrider):

@@ -1,14 +1,16 @@
 """`outrider list`."""
 
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 
 from outrider.backends import open_backend
 from outrider.backends.backend import Backend
-from outrider.checkpoints import open_checkpoint
+from outrider.checkpoints import Checkpoint, open_checkpoint
 from outrider.checkpoints.gguf import summarise
 from outrider.checkpoints.stores import StoredModel, stored_models
 from outrider.cli.output import note, write
-from outrider.drafters.learned import LEARNED, gain_of
+from outrider.drafters.learned import LEARNED, Gain, Shelf, gain_of, shelves
 from outrider.drafters.registry import kind_of, known_drafter, name_of
 from outrider.errors import InputError
 from outrider.machine import format_size
@@ -56,8 +58,18 @@ def _drafter(model: StoredModel, backend: Backend) -> str | None:
         return "(not supported)"
     drafter = known_drafter(target, backend, "int4", download=False)
     if drafter and (gain := gain_of(drafter.name)):
-        return f"{LEARNED} ({gain})"
-    return name_of(drafter, checkpoint) if drafter else "recycle"
+        usual = f"{LEARNED} ({gain})"
+    else:
+        usual = name_of(drafter, checkpoint) if drafter else "recycle"
+    return "; ".join([usual, *(f"with --lora, {LEARNED} ({gain})" for gain in _gains_with_adapters(checkpoint))])
+
+
+def _gains_with_adapters(checkpoint: Checkpoint) -> Iterator[Gain]:
+    """Of the newest drafter for each set of adapters. Nothing on disk says which adapters those were."""
+    own = Shelf(checkpoint).path
+    for shelf, model in shelves().items():
+        if model == checkpoint.name and shelf != own:
+            yield from islice(filter(None, map(gain_of, sorted(shelf.glob("*"), reverse=True))), 1)
 
 
 def _size(model: StoredModel) -> str:
