@@ -54,6 +54,14 @@ def test_no_network(tmp_path):
         assert "Cannot reach" in refusal_with_hub_at(deaf.getsockname()[1], "owner/model", tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("line", "stray", "mend"),
+    [("generate Write a poem", "'a'", "quotes"), ("serve a/b", "'a/b'", "--model"), ("pull a/b c", "'c'", "--help")],
+)
+def test_a_stray_argument(outrider, line, stray, mend):
+    outrider(*line.split()).assert_refused(stray, mend)
+
+
 def test_a_truncated_gguf(outrider, tmp_path):
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
     outrider("generate", "--model", tmp_path / "model.gguf", "Hi").assert_refused("truncated")

@@ -53,7 +53,7 @@ class LlamaOptions:
 def bench(
     *,
     loading: ModelOptions,
-    prompts: Annotated[Path | None, Option(metavar="FILE", help="JSON Lines; by default, a built-in set.")] = None,
+    prompts: Annotated[Path | None, Option(metavar="FILE", help="As for generate; by default, built in.")] = None,
     per_category: Annotated[int | None, Option(metavar="N", help="Take the first N of each category.")] = None,
     template: TemplateOptions,
     runs: Annotated[int, Option(metavar="N", help="How often each prompt is answered in each way.")] = 3,

@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import Annotated, Any, NoReturn, get_args
 
 import typer
+from typer.core import TyperCommand
 
 from outrider.cli.completion import CommandLine
 from outrider.cli.output import note, prepare_streams
@@ -54,6 +55,20 @@ def run(arguments: list[str], imported: Callable[[], None] = lambda: None) -> No
         _fail(str(error), 1)
 
 
+class _Command(TyperCommand):
+    """Typer refuses a stray argument too, but without its usual causes."""
+
+    allow_extra_args = True
+
+    def invoke(self, ctx: Any) -> Any:
+        if ctx.args:
+            mend = f"See outrider {self.name} --help."
+            if any("--model" in parameter.opts for parameter in self.params):
+                mend = "Name a model with --model, and put quotes around a text that has spaces."
+            raise InputError(f"{self.name} does not expect the argument {ctx.args[0][:100]!r}. {mend}")
+        return super().invoke(ctx)
+
+
 def _build_app(chosen: str | None, completed: CommandLine | None) -> typer.Typer:
     """Only the chosen command is imported. The others need no more than their line in the help."""
     # Plain help and errors, which need no slow import and interpret no markup.
@@ -66,7 +81,7 @@ def _build_app(chosen: str | None, completed: CommandLine | None) -> typer.Typer
     app.callback()(_root)
     for name, summary in COMMANDS.items():
         command = getattr(import_module(f"outrider.cli.{name}"), name) if name == chosen else lambda: None
-        app.command(name, help=summary)(_with_option_groups(command, completed))
+        app.command(name, cls=_Command, help=summary)(_with_option_groups(command, completed))
 
     cache = typer.Typer(
         no_args_is_help=True, rich_markup_mode=None, help="Show or remove packed weights and what --remember has kept."

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from outrider.cli.interrupts import cleaning_up_on_termination
-from outrider.cli.options import MODEL_HELP, read_drafter_options
+from outrider.cli.options import DEFAULT_MODEL_HELP, MODEL_HELP, read_drafter_options
 from outrider.cli.output import note
 from outrider.engine.config import EngineConfig
 from outrider.extras import require_extra
@@ -19,7 +19,7 @@ from outrider.pte.tokenizer_folder import folder_beside
 def export(
     *,
     model: Annotated[
-        str | None, Option("--model", "-m", metavar="M", help=f"{MODEL_HELP} By default, the drafter's target.")
+        str | None, Option("--model", "-m", metavar="M", help=f"{MODEL_HELP} {DEFAULT_MODEL_HELP}")
     ] = None,
     drafter: Annotated[
         str, Option(metavar="D", help="auto, none, bundled, or an EAGLE-3, DFlash or DSpark drafter.")

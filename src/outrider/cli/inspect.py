@@ -25,7 +25,7 @@ _CONCURRENCY = 16
 def inspect(
     *,
     loading: ModelOptions,
-    prompts: Annotated[Path | None, Option(metavar="FILE", help="JSON Lines; by default, a built-in set.")] = None,
+    prompts: Annotated[Path | None, Option(metavar="FILE", help="As for generate; by default, built in.")] = None,
     template: TemplateOptions,
     search: Annotated[bool, Option("--search", help="Try other settings even if acceptance is good.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object instead of tables.")] = False,

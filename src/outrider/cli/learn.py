@@ -22,7 +22,7 @@ def learn(
     lora: Annotated[
         list[str] | None, Option(metavar="[NAME=]DIR", help="The PEFT adapters that it is served with, in order.")
     ] = None,
-    threads: Annotated[int | None, Option(metavar="N", help="By default, one for each physical core.")] = None,
+    threads: Annotated[int | None, Option(metavar="N", help="By default, one for each performance core.")] = None,
 ) -> None:
     real("--minutes", minutes, 0, 1e6, above=True)
     config = EngineConfig(model, precision=precision, lora=read_adapters(lora or ()), threads=threads)

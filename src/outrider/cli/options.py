@@ -17,6 +17,7 @@ from outrider.errors import InputError
 from outrider.text.schemas import read_schema
 
 MODEL_HELP = "OWNER/REPO[:QUANT][@REVISION], a folder, FILE.gguf or ollama:NAME."
+DEFAULT_MODEL_HELP = "By default, the drafter's target, or else SmolLM2-360M-Instruct."
 
 # Each method, and how the kinds of drafter that it may stand for begin.
 _METHODS = {
@@ -71,7 +72,7 @@ class ModelOptions:
 
     model: Annotated[
         str | None,
-        Option("--model", "-m", metavar="M", help=f"{MODEL_HELP} By default, the drafter's target."),
+        Option("--model", "-m", metavar="M", help=f"{MODEL_HELP} {DEFAULT_MODEL_HELP}"),
     ] = None
     drafter: Annotated[
         str,

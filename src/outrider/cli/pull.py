@@ -20,7 +20,7 @@ def pull(
     drafter: Annotated[str, Option(metavar="D", help="auto, none, or a drafter's name.")] = "auto",
     precision: Annotated[str, Option(metavar="P", help="auto, int8, int4, bfloat16 or float32.")] = "auto",
     drafter_precision: Annotated[str, Option(metavar="P", help="The same for the drafter.")] = "auto",
-    threads: Annotated[int | None, Option(metavar="N", help="By default, one for each physical core.")] = None,
+    threads: Annotated[int | None, Option(metavar="N", help="By default, one for each performance core.")] = None,
 ) -> None:
     config = EngineConfig(
         model, drafter, precision=precision, drafter_precision=drafter_precision, threads=threads, concurrency=1
