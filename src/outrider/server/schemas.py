@@ -25,8 +25,17 @@ class Body(BaseModel):
         return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
+def _no_attachment(kind: Any) -> Any:
+    if kind in ("image_url", "input_image", "image", "input_audio", "audio_url", "video_url", "file"):
+        raise ValueError(f"Only text is supported. Leave this {kind} out")
+    return kind
+
+
 class TextPart(Body):
-    type: Literal["text", "refusal", "input_text", "output_text", "thinking", "reasoning"]
+    type: Annotated[
+        Literal["text", "refusal", "input_text", "output_text", "thinking", "reasoning"],
+        BeforeValidator(_no_attachment),
+    ]
     text: str = ""
     refusal: str = ""
     thinking: str = ""
