@@ -166,7 +166,7 @@ class _Report:
             which = f"{count} answers, the first for line {first}," if count > 1 else f"the answer for line {first}"
             note(
                 f"Warning: {which if self.prompts else 'the answer'} ran out of tokens, so {trouble}. Raise "
-                "--max-tokens, or bound the schema's strings and arrays with maxLength and maxItems."
+                "--max-tokens, or bound the schema with maxLength, maxItems and additionalProperties: false."
             )
         if self._failures:
             raise InputError(
