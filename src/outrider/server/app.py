@@ -83,7 +83,9 @@ def serve(
     with unblocking_stderr():
         server = _Server(_build_app(served, metrics, access), served, idling, deadline, ready)
         gc.freeze()  # What was loaded stays, so no collection need pause the streams to walk it.
-        server.run([listener])
+        # Windows' usual loop stops listening, or can never shut down, once a client has reset a connection.
+        with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+            runner.run(server.serve([listener]))
         pool.close()
     if pool.is_loading:  # which cannot be cancelled, and may take minutes
         os._exit(128 + signal.SIGINT if server.interrupted else 0)
@@ -145,7 +147,7 @@ class _Server(uvicorn.Server):
         quiet: Json = {"log_level": "error", "access_log": False, "server_header": False}
         protocol = partial(Connection, most_connections(served.worker.capacity), served.refusals)
         http: Json = {"http": protocol, "ws": "none", "backlog": ACCEPT_BATCH, "timeout_keep_alive": IDLE_SECONDS}
-        super().__init__(uvicorn.Config(app, loop="asyncio", lifespan="off", **http, **quiet))
+        super().__init__(uvicorn.Config(app, lifespan="off", **http, **quiet))
         self._worker, self._pool, self._idling = served.worker, served.pool, idling
         self._deadline = deadline
         self._ready = ready

@@ -5,6 +5,7 @@ import socket
 import struct
 import sys
 import time
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, cast
 
@@ -24,15 +25,16 @@ MOST_AHEAD = 1 << 20  # bytes of further requests that are sent before a reply h
 SPARE_CONNECTIONS = 1024  # besides one for each place in the queue
 
 # asyncio accepts this many at once, and a few such batches are open before any can be closed.
-# On Windows it accepts them singly, and this is the length of the system's queue, which cannot be changed later.
+# Windows has no limit on those, and takes this for the length of its queue, which cannot be changed later.
 ACCEPT_BATCH = socket.SOMAXCONN if sys.platform == "win32" else 8
 _SPARE_DESCRIPTORS = 96  # for those, for files and for the pipes of grammars' trials
+_MOST_ON_WINDOWS = 500  # where `select` takes 512 sockets
 
 
 def most_connections(places: int) -> int:
     """Raises the limit on descriptors if it must and can."""
-    if sys.platform == "win32":  # which has none for sockets
-        return places + SPARE_CONNECTIONS
+    if sys.platform == "win32":
+        return _MOST_ON_WINDOWS
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -114,7 +116,8 @@ class Connection(H11Protocol):
         """The client is told why if it has begun a request and has had no reply."""
         if self.transport.get_write_buffer_size():  # or the system would go on offering what it holds
             reset = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
-            self.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, reset)
+            with suppress(OSError):  # macOS refuses options once the client has reset it.
+                self.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, reset)
         elif why and self._begun and self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             reply = self._refusals.at("" if self.conn.our_state is h11.IDLE else self.scope["path"])(why)
             lines = [f"HTTP/1.1 {why.status} {HTTPStatus(why.status).phrase}".encode(), b"connection: close"]

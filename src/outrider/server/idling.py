@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -59,7 +60,7 @@ class Idling:
         self._models = [model for model in models if _takes_learned_drafters(model)]
         self._command = command
         self._pupils: dict[Model, _Pupil] = {}
-        self._learner: tuple[_Pupil, asyncio.subprocess.Process] | None = None
+        self._learner: tuple[_Pupil, subprocess.Popen[bytes]] | None = None
         self._attempt: asyncio.Task[None] | None = None
         self._dismissed = False
         pool.on_use, pool.on_load = self._pause, self._dismiss
@@ -99,27 +100,22 @@ class Idling:
         return self._pool.idle_seconds >= _BEGIN_AFTER and not on_battery()
 
     async def _learn(self, pupil: _Pupil, command: Sequence[str]) -> None:
-        model, pipe, self._dismissed = pupil.model, asyncio.subprocess.PIPE, False
+        model, pipe, self._dismissed = pupil.model, subprocess.PIPE, False
         try:
             # In a group of its own, Ctrl-C does not reach it, and nor does the signal that continues the server.
-            process = await asyncio.create_subprocess_exec(
-                *command, stdin=pipe, stdout=pipe, stderr=asyncio.subprocess.STDOUT, **OWN_GROUP
+            process = subprocess.Popen(
+                command, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, **OWN_GROUP
             )
         except OSError as error:
             _put_off(pupil)
             return _log.warning("Learning for %s cannot begin: %s.", model.name, error.strerror)
         adopt(process.pid)
-        assert process.stdin and process.stdout
         self._learner, model.learning = (pupil, process), True
-        process.stdin.write(_job(model))
-        if self._dismissed:  # while it was being started
-            self._dismiss()
-        elif not self._may_begin():
+        if not self._may_begin():
             self._pause()
         _log.warning("Learning from the traffic of %s while idle.", model.name, extra={"notice": True})
-        output = await process.stdout.read()
-        status = await process.wait()
-        process.stdin.close()
+        # On Windows, the server's loop cannot wait for a process.
+        output, status = await asyncio.to_thread(_outcome, process, _job(model))
         self._learner, model.learning = None, False
         said = output.decode(errors="replace").strip().rpartition("\n")[2]
         if status == 0:
@@ -144,9 +140,8 @@ class Idling:
     def _dismiss(self) -> None:
         """Its memory is wanted. The attempt does not count, so it begins again later."""
         self._dismissed = True
-        if self._learner and self._learner[1].returncode is None:
-            with suppress(psutil.Error):  # asyncio's own `kill` may reap it before the loop can.
-                psutil.Process(self._learner[1].pid).kill()
+        if self._learner:
+            self._learner[1].kill()
 
     def _set_suspended(self, suspended: bool) -> None:
         if self._learner and self._learner[1].returncode is None:
@@ -171,6 +166,15 @@ async def _is_due(pupil: _Pupil) -> bool:
 def _put_off(pupil: _Pupil) -> None:
     pupil.not_before = time.monotonic() + _RETRY_SECONDS * 2**pupil.failures
     pupil.failures += 1
+
+
+def _outcome(process: subprocess.Popen[bytes], job: bytes) -> tuple[bytes, int]:
+    """Its input stays open meanwhile, as it takes the end of that for the server's."""
+    assert process.stdin and process.stdout
+    with process:
+        with suppress(OSError):  # It has ended already.
+            process.stdin.write(job)
+        return process.stdout.read(), process.wait()
 
 
 def _job(model: Model) -> bytes:
