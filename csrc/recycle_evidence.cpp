@@ -39,7 +39,7 @@ Evidence::Candidate& candidate_for(Evidence& evidence, int32_t token) {
   for (Evidence::Candidate& candidate : evidence.candidates) {
     if (candidate.token == token) return candidate;
   }
-  return evidence.candidates.emplace_back(token);
+  return evidence.candidates.emplace_back(Evidence::Candidate{token, 0, {}});
 }
 
 }  // namespace

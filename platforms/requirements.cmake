@@ -27,6 +27,6 @@ set(compiler "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 # MSVC has no vector types, and GCC for Windows does not align the stack for the AVX registers that it spills.
 if(WIN32 AND (MSVC OR NOT CMAKE_CXX_COMPILER_ID STREQUAL Clang))
   lacking("Clang on Windows, and found ${compiler}" "  `pip install .` fetches one for the build.\n")
-elseif(compiler MATCHES "^(GNU ([0-9]|10)|Clang ([0-9]|1[0-3])|AppleClang ([0-9]|1[0-4]))\\.")
-  lacking("GCC 11, Clang 14, Xcode 15 or newer, and found ${compiler}" ${compilers})
+elseif(compiler MATCHES "^(GNU ([0-9]|10)|(Apple)?Clang ([0-9]|1[0-4]))\\.")
+  lacking("GCC 11, Clang 15, Xcode 15 or newer, and found ${compiler}" ${compilers})
 endif()
