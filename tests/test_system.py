@@ -5,12 +5,14 @@ import subprocess
 import sys
 import threading
 from datetime import datetime
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from systems import WINDOWS, needs_windows
 
 from outrider import LLM, InputError, machine, system
+from outrider.backends.memory import host_room, require_memory
 from outrider.backends.native import packed_cache
 from outrider.checkpoints.names import hub_name, names_of
 from outrider.cli.main import main
@@ -140,3 +142,13 @@ def test_without_linuxs_topology_the_system_counts_the_performance_cores(monkeyp
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 10)
     monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda self: list(range(20)), raising=False)
     assert machine.physical_cores() == cores
+
+
+def test_only_macos_lets_a_model_take_the_active_pages(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=500, active=400))
+    monkeypatch.setattr(machine, "sys", SimpleNamespace(platform="darwin"))
+    require_memory("model", 600, "int4")
+    assert (host_room(600, 1), machine.available_memory()) == (300, 500)
+    machine.sys.platform = "linux"
+    with pytest.raises(InputError, match="500 B is available"):
+        require_memory("model", 600, "int4")

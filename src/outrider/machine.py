@@ -80,6 +80,11 @@ def available_memory() -> int:
     return max(available, 0)
 
 
+def memory_for_models() -> int:
+    """macOS keeps much of its file cache among the active pages, and judges its own memory with all those as spare."""
+    return available_memory() + (psutil.virtual_memory().active if sys.platform == "darwin" else 0)
+
+
 def largest_cache() -> int:
     """Bytes, or 0 if unknown."""
     return max((parse_size(_read(path)) for path in _CPUS.glob("cpu0/cache/index*/size")), default=0)

@@ -111,5 +111,5 @@ def test_on_made_up_nodes_workers_are_confined_and_weights_copied_but_no_bit_cha
 @pytest.mark.parametrize(("nodes", "room"), [([], 200), ([NumaNode(0, 1, [0])], 800)], ids=["mapped", "copied"])
 def test_weights_that_were_copied_are_not_taken_from_the_caches_room_a_second_time(monkeypatch, nodes, room):
     monkeypatch.setattr("outrider.backends.native.backend.spread_over_nodes", lambda threads: nodes)
-    monkeypatch.setattr("outrider.backends.memory.available_memory", lambda: 800)
+    monkeypatch.setattr("outrider.backends.memory.memory_for_models", lambda: 800)
     assert NativeBackend(1).cache_room(600) == room

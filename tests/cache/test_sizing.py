@@ -12,7 +12,7 @@ PAGE, TRIPLE_PAGE = (BACKEND.page_bytes(FULL, layers, "float32") for layers in (
 
 @pytest.fixture(autouse=True)
 def little_memory(monkeypatch):
-    monkeypatch.setattr("outrider.backends.memory.available_memory", lambda: 1000 * PAGE)
+    monkeypatch.setattr("outrider.backends.memory.memory_for_models", lambda: 1000 * PAGE)
 
 
 def pages(*layouts, memory=None, weights=0, context=1 << 20, drafter=0):

@@ -149,7 +149,7 @@ def test_a_matrix_is_read_a_few_rows_at_a_time(monkeypatch, precision):
 
 
 def test_weights_must_fit_the_device_and_not_the_host(monkeypatch):
-    monkeypatch.setattr("outrider.backends.memory.available_memory", lambda: 1)
+    monkeypatch.setattr("outrider.backends.memory.memory_for_models", lambda: 1)
     monkeypatch.setattr(weights, "device_memory", lambda device: 1 << 20)
     loaded(coded("Q4_0", 16, 64))
     with pytest.raises(InputError, match="too large for memory"):

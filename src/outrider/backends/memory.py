@@ -1,12 +1,12 @@
 """Refuses a model that cannot fit before any time is spent on it."""
 
 from outrider.errors import InputError
-from outrider.machine import available_memory, format_size
+from outrider.machine import format_size, memory_for_models
 
 
 def require_memory(name: str, needed: int, precision: str, available: int | None = None) -> None:
     """Of the host's memory, unless what is `available` elsewhere is given."""
-    available = available_memory() if available is None else available
+    available = memory_for_models() if available is None else available
     if needed > available:
         smaller = "" if precision == "int4" else "a lower --precision (int4 is the smallest), "
         raise InputError(
@@ -17,5 +17,5 @@ def require_memory(name: str, needed: int, precision: str, available: int | None
 
 def host_room(weight_bytes: int, sharers: int) -> int:
     """Mapped weights count as available, since the system could drop them."""
-    free = available_memory() // sharers
+    free = memory_for_models() // sharers
     return max(free - weight_bytes, free // 8)

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import platform
+import sys
 import time
 from collections.abc import Sequence
 from functools import cache
@@ -105,7 +106,8 @@ def _build() -> bytes:
     """
     from importlib.metadata import version  # as importing ml_dtypes takes longer than the rest of a start
 
-    system = platform.libc_ver(), platform.mac_ver()[0], platform.win32_ver()[1]
+    # Elsewhere `libc_ver` reads Python's own file, which cannot be opened if that is from the Microsoft Store.
+    system = sys.platform == "linux" and platform.libc_ver(), platform.mac_ver()[0], platform.win32_ver()[1]
     libraries = np.__version__, version("ml-dtypes"), system, processor_name()
     digest, now = hashlib.sha256(repr(libraries).encode()), time.time_ns()
     for path in (Path(_core.__file__), *sorted(Path(__file__).parents[1].rglob("*.py"))):

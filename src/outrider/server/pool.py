@@ -347,5 +347,5 @@ def _return_memory() -> None:
     if torch := sys.modules.get("torch"):
         with suppress(RuntimeError):  # A device that has failed says so in the next load.
             torch.cuda.empty_cache()
-    if platform.libc_ver()[0] == "glibc":
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
