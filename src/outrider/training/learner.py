@@ -187,7 +187,8 @@ class Learner:
         self._parameters = student.parameters
         self._optimiser = Optimiser(self._parameters, recipe)
         self._mixed = any(tensor.dtype == torch.bfloat16 for tensor in self._parameters.values())
-        affordable = SPARE_BYTES // (2 * sum(tensor.nbytes for tensor in self._parameters.values()))
+        # A thread holds its gradients, a level's more while they are summed, and those of two answers that wait.
+        affordable = SPARE_BYTES // (4 * sum(tensor.nbytes for tensor in self._parameters.values()))
         most = min(affordable, recipe.batch // ranks.count // 2) if self._device.type == "cpu" else 1
         self._pool = WorkerPool(torch.get_num_threads(), most)
 

@@ -33,6 +33,7 @@ _SAMPLE_TOKENS = 16_000  # that a new drafter's first weights are fitted to
 
 _MOST_TOKENS = 32_000
 _FEWEST_TOKENS = 4096
+_MOST_BESIDE_RARE = 8192  # The head is most of a pass, and a drafter seldom guesses a rare token that the text lacks.
 _MOST_KEY_HEADS = 16
 
 
@@ -52,7 +53,8 @@ class Lineage:
         self._target = target
         if self.init is None:
             # Any token will do as the mask if texts hardly hold it, and the last is the rarest or mere padding.
-            self.config = blank_config(target, self.method, self._options.recipe, target.model.vocab_size - 1)
+            mask, on_host = target.model.vocab_size - 1, self._options.device == "cpu"
+            self.config = blank_config(target, self.method, self._options.recipe, mask, on_host=on_host)
             return default_aux_layers(target)
         config = read_config(self.init, target)
         if self._options.method not in (None, method_of(config)):
@@ -154,13 +156,12 @@ def default_aux_layers(target: LoadedTarget) -> tuple[int, ...]:
     return tuple(sorted({min(2, layers), max(3 * layers // 4, 1), layers}))
 
 
-def blank_config(target: LoadedTarget, method: str, recipe: Recipe, mask_token: int) -> dict[str, Any]:
-    model = target.model
-    hidden, eagle = model.hidden_size, method in ("eagle3", "peagle")
-    head_dim, width = 128 if hidden >= 2048 else 64 if hidden >= 256 else 16, hidden
-    if eagle and hidden >= 576:  # A copying head needs a long key, to tell one place in the text from all others.
-        head_dim, width = 256 if hidden >= 1024 else 192, max(min(hidden, 1024), hidden // 2)
-    heads = _largest_divisor(hidden, width // head_dim)
+def blank_config(
+    target: LoadedTarget, method: str, recipe: Recipe, mask_token: int, *, on_host: bool = False
+) -> dict[str, Any]:
+    """A drafter that will run `on_host` can be lent rare tokens, and so needs fewer of its own."""
+    model, eagle = target.model, method in ("eagle3", "peagle")
+    heads, head_dim = _attention_heads(model.hidden_size, copying=eagle)
     layers = {
         "model_type": "llama" if eagle else "qwen3",
         "vocab_size": model.vocab_size,
@@ -184,6 +185,7 @@ def blank_config(target: LoadedTarget, method: str, recipe: Recipe, mask_token: 
         settings["fc_norm" if method == "eagle3" else "norm_before_fc"] = True
         if tokens < model.vocab_size and read_rotation(target.checkpoint, model.hidden_size) is None:
             settings[GUESSES_RARE_TOKENS] = True
+            settings["draft_vocab_size"] = min(tokens, _MOST_BESIDE_RARE) if on_host else tokens
     else:
         settings |= {"aux_hidden_state_layer_ids": default_aux_layers(target), "block_size": recipe.block_size}
         settings |= {"sample_from_anchor": method == "dspark", "sliding_window_non_causal": True}
@@ -191,6 +193,14 @@ def blank_config(target: LoadedTarget, method: str, recipe: Recipe, mask_token: 
         settings |= {"markov_rank": recipe.markov_rank, "markov_head_type": "vanilla"}
         settings |= {"enable_confidence_head": True, "confidence_head_with_markov": True}
     return speculators_config(method, target, layers, settings)
+
+
+def _attention_heads(hidden: int, *, copying: bool) -> tuple[int, int]:
+    """How many, and how wide."""
+    dim, width = 128 if hidden >= 2048 else 64 if hidden >= 256 else 16, hidden
+    if copying and hidden >= 576:  # A copying head needs a long key, to tell one place in the text from all others.
+        dim, width = 256 if hidden >= 1024 else 192, max(min(hidden, 1024), hidden // 2)
+    return _largest_divisor(hidden, width // dim), dim
 
 
 def _largest_divisor(number: int, most: int) -> int:

@@ -56,9 +56,9 @@ def loss_of(student: Student, example: Example, recipe: Recipe, generator: torch
     # The head would cost as much as the rest, so it scores only what the target considered anywhere in this answer,
     # which are the likely confusions, and a random few of the others.
     others = torch.randint(len(student.tokens), (recipe.negatives,), generator=generator).to(wanted.device)
-    scored = torch.cat([wanted.clamp(min=0).flatten(), others, rare_columns]).unique()
-    scored = torch.cat([_filled_up(scored[: len(scored) - len(rare_columns)], len(student.tokens)), rare_columns])
-    columns, wanted = scored[: len(scored) - len(rare_columns)], torch.searchsorted(scored, wanted)
+    common = wanted[wanted < len(student.tokens)].clamp(min=0)
+    columns = _filled_up(torch.cat([common, others]), len(student.tokens))
+    wanted = torch.searchsorted(torch.cat([columns, rare_columns]), wanted)
 
     total = None
     for level in unroll(student, example, recipe.depth, columns, generator):
@@ -77,9 +77,9 @@ def loss_of(student: Student, example: Example, recipe: Recipe, generator: torch
 
 
 def _filled_up(columns: Tensor, count: int) -> Tensor:
-    """With the first of the other columns, to a round number, so that the head's shapes repeat."""
+    """Each once and in order, with enough of the others to make a round number, so that the head's shapes repeat."""
     taken = torch.zeros(count, dtype=torch.bool, device=columns.device).index_fill_(0, columns, True)
-    taken[(~taken).nonzero()[: -len(columns) % _COLUMNS]] = True
+    taken[(~taken).nonzero()[: -int(taken.sum()) % _COLUMNS]] = True
     return taken.nonzero()[:, 0]
 
 
