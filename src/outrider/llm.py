@@ -41,13 +41,13 @@ class LLM:
     Args:
         model: `OWNER/REPO[:QUANT][@REVISION]`, a folder, a GGUF file or `ollama:NAME`. By default the target that the
             drafter names, or SmolLM2-360M-Instruct.
-        drafter: `auto`, `none`, `recycle`, `ngram`, `bundled`, or a drafter or a small model, named in the same ways.
+        drafter: `auto`, `none`, `recycle`, `ngram`, `bundled`, `mtp`, or a drafter or a small model, named likewise.
         draft_tokens: Switches the planner off, and drafts one chain of this length every round.
         precision: `auto`, `int8`, `int4`, `bfloat16` or `float32`, which rounds nothing anywhere.
         drafter_precision: The same for the drafter. It affects only the speed.
         backend: `native`, `triton` or `torch`. By default the first on a CPU, the second on one GPU, else the last.
         device: `cpu`, or a PyTorch device such as `cuda`.
-        threads: By default, one for each physical core that the process may use.
+        threads: By default, one for each performance core that the process may use.
         max_context: The most tokens of prompt and answer together; by default, the model's own limit.
         kv_memory: The size of the KV cache, in bytes or as text such as `2GiB`.
         concurrency: The most requests in one pass.

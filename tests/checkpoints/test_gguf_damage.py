@@ -11,7 +11,7 @@ from gguf_files import CONVERTED, Model, Tensor, Type, random_model, string
 from tiny_models import EAGLE_TARGET, FIXTURES
 
 from outrider import LLM, InputError, SamplingParams
-from outrider.checkpoints.gguf import GgufCheckpoint, summarise
+from outrider.checkpoints.gguf import GgufCheckpoint, role_of
 
 ODD = [
     None,
@@ -54,7 +54,7 @@ def run(path, target=None, prompt=(5, 6, 7)):
 def escapes(attempts, target=None, prompt=(5, 6, 7)):
     found = []
     for name, path in attempts:
-        for use in (summarise, lambda path: run(path, target, prompt)):
+        for use in (role_of, lambda path: run(path, target, prompt)):
             try:
                 use(path)
             except InputError:

@@ -8,7 +8,7 @@ from gguf_files import CONVERTED, Model, Tensor, Type, assert_golden, assert_gol
 
 from outrider import LLM, InputError
 from outrider.checkpoints import open_checkpoint
-from outrider.checkpoints.gguf import summarise
+from outrider.checkpoints.gguf import role_of
 from outrider.checkpoints.quantized.ggml import as_blocks
 
 HEAD = "blk.4."  # the block of the fixtures' MTP heads
@@ -44,7 +44,7 @@ def test_a_head_in_a_file_of_its_own_is_found_beside_its_model(tmp_path):
     layers = {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": None, "qwen35.attention.recurrent_layers": None}
     model = whole.changed(layers, {key: None for key in whole.tensors if key.startswith(HEAD)})
     paths = model.write(tmp_path / "tiny-BF16.gguf"), head.write(tmp_path / "mtp-tiny-BF16.gguf")
-    assert [summarise(path).kind for path in paths] == ["model", "drafter"]
+    assert [role_of(path) for path in paths] == ["model", "drafter"]
     assert_golden_drafts("mtp-qwen35", paths[0], "auto")
     with pytest.raises(InputError, match="is a drafter"):
         LLM(paths[1], "none")

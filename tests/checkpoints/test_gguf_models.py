@@ -21,7 +21,7 @@ from safetensors.numpy import save_file
 from tiny_models import FIXTURES
 
 from outrider import LLM, InputError, SamplingParams
-from outrider.checkpoints.gguf import GgufCheckpoint, summarise
+from outrider.checkpoints.gguf import GgufCheckpoint, role_of
 
 TARGETS = ["llama", "smollm3", "qwen2", "qwen3", "qwen3-moe", "gemma4-edge", "gemma4-moe", "laguna"]
 TARGETS += ["qwen35-moe", "gpt-oss"]
@@ -249,7 +249,7 @@ def test_a_header_tells_what_a_file_is_and_where_it_came_from(tmp_path):
     assert (found.encoding.name, found.original_names) == ("GGUF Q4_K_M", ("someone/Tiny-Chat", "Tiny-Instruct"))
     unsupported = Model.converted("qwen2").changed({"general.architecture": "mamba"}).write(tmp_path / "other")
     paths = path, converted("llama"), unsupported, converted("dflash-zlab")
-    assert [summarise(each).kind for each in paths] == ["model", "model", "model", "drafter"]
+    assert [role_of(each) for each in paths] == ["model", "model", "model", "drafter"]
 
 
 def test_a_drafter_named_as_the_model_is_explained():

@@ -139,6 +139,8 @@ def test_a_truncated_file_in_the_cache_is_mended_by_deleting_it_as_the_error_say
 def test_an_unknown_model_is_named(hub):
     with pytest.raises(InputError, match=r"owner/typo .*not found on the hub.*spelling"):
         open_checkpoint("owner/typo")
+    with pytest.raises(InputError, match=r"not found on the hub.*OWNER/typo.*ollama:typo"):
+        open_checkpoint("typo")
     assert not cache_root().exists()
 
 

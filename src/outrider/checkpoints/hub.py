@@ -330,5 +330,7 @@ def _refusal(repo: str, error: "HfHubHTTPError") -> str:
             f"Check that your token may read it and gated models, at {constants.ENDPOINT}/settings/tokens"
         )
     if status in (401, 404):
-        return f"{repo} is not a folder, and was not found on the hub. Check the spelling; if it is private, {_LOG_IN}."
+        unowned = f"Write OWNER/{repo} for the hub, or ollama:{repo} for Ollama's copy."
+        mend = f"Check the spelling; if it is private, {_LOG_IN}." if "/" in repo else unowned
+        return f"{repo} is not a folder, and was not found on the hub. {mend}"
     return f"The hub answered with status {status} for {repo}. Try again later."

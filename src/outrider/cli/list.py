@@ -7,7 +7,7 @@ from itertools import islice
 from outrider.backends import open_backend
 from outrider.backends.backend import Backend
 from outrider.checkpoints import Checkpoint, open_checkpoint
-from outrider.checkpoints.gguf import summarise
+from outrider.checkpoints.gguf import role_of
 from outrider.checkpoints.stores import StoredModel, stored_models
 from outrider.cli.output import note, write
 from outrider.drafters.learned import LEARNED, Gain, Shelf, gain_of, shelves
@@ -44,7 +44,7 @@ def _drafter(model: StoredModel, backend: Backend) -> str | None:
     except InputError:
         with suppress(InputError):
             if model.is_gguf and model.files:
-                return "(not supported)" if summarise(model.files[0]).kind == "model" else None
+                return "(not supported)" if role_of(model.files[0]) == "model" else None
         return "(damaged or incomplete)"
     try:
         config = checkpoint.config

@@ -16,7 +16,7 @@ from outrider.errors import InputError
 from outrider.extras import has_extra, require_extra
 from outrider.machine import available_memory, parse_size
 
-_CHUNK = 120  # half the usual, since every stream waits for a pass that reads a prompt
+_CHUNK = 120  # half the usual, since every stream waits for a pass that reads a prompt. A GPU's is soon over.
 _KEPT_PREFIXES = 2 << 30  # bytes, so that several chats find their earlier turns
 _USUAL_SHARE = 0.8  # of the available memory, for several models. The rest is for requests, and for other programs.
 _LEARNER = [sys.executable, "-P", "-m", "outrider.training.background"]
@@ -73,7 +73,8 @@ def serve(
     speculation = SpeculativeConfig.read("{}" if speculative_config is None else speculative_config)
     model = replace(ModelOptions(**asdict(models)), model=first)
     options = speculation.applied_to(model).checked(concurrency, named_adapters=True)
-    options = replace(options, chunk=_CHUNK, kept_prefixes=_KEPT_PREFIXES)
+    chunk = options.chunk if options.backend_name == "triton" else _CHUNK
+    options = replace(options, chunk=chunk, kept_prefixes=_KEPT_PREFIXES)
     require_extra("serve", "The server")
     from outrider.server import app
     from outrider.server.catalog import Catalog, resolve_within

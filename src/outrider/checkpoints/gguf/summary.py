@@ -3,7 +3,6 @@
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -39,18 +38,14 @@ _REPOSITORY_KEYS = ("source.repo_url", "source.url", "source.huggingface.reposit
 _REPOSITORY = re.compile(r"(?:https?://(?:huggingface|hf)\.co/)?(\w[\w.-]*/\w[\w.-]*)/?")
 
 
-@dataclass(frozen=True)
-class Summary:
-    kind: Literal["model", "drafter", "other"]  # other: an adapter, a vision tower, a vocabulary and the like
-
-
-def summarise(path: Path) -> Summary:
+def role_of(path: Path) -> Literal["model", "drafter", "other"]:
+    """Other files are adapters, vision towers, vocabularies and the like."""
     container = as_llama_cpp_writes(read_container(path))
     keys, tensors = container.keys, text_tensors(container)
     architecture = keys.text("general.architecture", "")
     is_model = bool(tensors) and keys.text("general.type", "model") == "model" and architecture != "clip"
     is_drafter = architecture in DRAFTERS or is_lone_head(container)
-    return Summary("other" if not is_model else "drafter" if is_drafter else "model")
+    return "other" if not is_model else "drafter" if is_drafter else "model"
 
 
 def quantisation(container: Container) -> str:
