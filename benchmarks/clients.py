@@ -9,16 +9,19 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPResponse
+from pathlib import Path
 from typing import Any
 
 OUTRIDER = [sys.executable, "-m", "outrider", "serve"]
 
 
 @contextmanager
-def serving(command: Sequence[str], poll: float = 0.2) -> Iterator[tuple[subprocess.Popen[bytes], int]]:
+def serving(
+    command: Sequence[str], poll: float = 0.2, log_path: Path | None = None
+) -> Iterator[tuple[subprocess.Popen[bytes], int]]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    log = tempfile.TemporaryFile()  # noqa: SIM115
+    log = log_path.open("w+b") if log_path else tempfile.TemporaryFile()  # noqa: SIM115
     process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
     try:
         while not _is_ready(port):

@@ -1,7 +1,8 @@
 """What an idle `outrider serve --remember` learns from its traffic, and what that costs a request that interrupts it.
 
 Each kind of traffic gets an empty cache. `fresh` is a new server, `remembered` has had the traffic but no idle time,
-and `learned` has had both. All then answer the same new prompts, one at a time, and general questions.
+and `learned` has had both. All then answer the same new prompts, and general questions. They take turns at each,
+since the planner sizes its trees by the machine's pace.
 """
 
 import argparse
@@ -43,13 +44,17 @@ def reply(port: int, given: argparse.Namespace, messages: Messages) -> object:
         return json.load(response)["choices"]
 
 
-def measure(port: int, given: argparse.Namespace, prompts: Sequence[Messages]) -> tuple[dict[str, float], list[object]]:
+def measure(ports: dict[str, int], given: argparse.Namespace, prompts: Sequence[Messages]) -> dict[str, Any]:
     names = "generation_tokens_total", "inter_token_latency_seconds_count", "inter_token_latency_seconds_sum"
-    before = [metric(port, name) for name in names]
-    replies = [reply(port, given, messages) for messages in prompts]
-    tokens, rounds, seconds = (metric(port, name) - earlier for name, earlier in zip(names, before, strict=True))
-    tokens -= len(prompts)  # The first of each comes from its prefill.
-    return {"tokens_per_round": round(tokens / rounds, 3), "tokens_per_second": round(tokens / seconds, 1)}, replies
+    before = {server: [metric(port, name) for name in names] for server, port in ports.items()}
+    replies = [[reply(port, given, messages) for port in ports.values()] for messages in prompts]
+    found: dict[str, Any] = {}
+    for server, port in ports.items():
+        tokens, rounds, seconds = (metric(port, name) - then for name, then in zip(names, before[server], strict=True))
+        tokens -= len(prompts)  # The first of each comes from its prefill.
+        found[server] = {"tokens_per_round": round(tokens / rounds, 3), "tokens_per_second": round(tokens / seconds, 1)}
+    found["times_fresh"] = round(found["learned"]["tokens_per_round"] / found["fresh"]["tokens_per_round"], 3)
+    return found | {"same_bits": all(each == same[0] for same in replies for each in same)}
 
 
 def first_token_seconds(port: int, number: int) -> float:
@@ -61,14 +66,14 @@ def first_token_seconds(port: int, number: int) -> float:
         return time.perf_counter() - started
 
 
-def idle(port: int, seconds: float) -> dict[str, Any]:
-    """Until the swap, at most. The probes fall within the idle time, and so shorten the learning."""
+def idle(port: int, log: Path, seconds: float) -> dict[str, Any]:
+    """Until the swap, or a verdict against it. The probes fall within the idle time, and so shorten the learning."""
     end, quiet, during = time.monotonic() + seconds, [], list[float]()
     for number in range(PROBES):
         time.sleep(1)
         quiet.append(first_token_seconds(port, number))
     learned_for, next_probe, learned_after = 0, 10, None
-    while time.monotonic() < end and learned_after is None:
+    while time.monotonic() < end and learned_after is None and "nothing changes" not in log.read_text("utf-8"):
         time.sleep(1)
         if metric(port, "learning"):
             learned_for += 1
@@ -79,6 +84,7 @@ def idle(port: int, seconds: float) -> dict[str, Any]:
             learned_after = round(time.monotonic() - end + seconds)
     usual = statistics.median(quiet)
     return {
+        "verdict": re.findall(r"Learning for .* has (?:ended|failed)\. (.*)", log.read_text("utf-8")),
         "swapped_after_seconds": learned_after,
         "held_out_speed_up": round(metric(port, "learned_speed_up"), 3),
         "quiet_first_token_seconds": round(usual, 3),
@@ -88,16 +94,16 @@ def idle(port: int, seconds: float) -> dict[str, Any]:
 
 
 @contextmanager
-def server(options: Sequence[str], usual_cache: Path, remembered: Path | None = None) -> Iterator[int]:
-    """With a cache of its own, on the same disk and with the same packed weights."""
+def server(options: Sequence[str], usual_cache: Path, remembered: Path | None = None) -> Iterator[tuple[int, Path]]:
+    """Its port and log. It has a cache of its own, on the same disk and with the same packed weights."""
     with tempfile.TemporaryDirectory(dir=usual_cache) as own:
         for packed in usual_cache.glob("*.packed"):
             Path(own, packed.name).symlink_to(packed.absolute())
         os.environ["OUTRIDER_CACHE"] = own
         if remembered:
             shutil.copytree(remembered, private_directory())
-        with serving([*OUTRIDER, *options]) as (_, port):
-            yield port
+        with serving([*OUTRIDER, *options], log_path=(log := Path(own, "log"))) as (_, port):
+            yield port, log
 
 
 def main() -> None:
@@ -115,29 +121,21 @@ def main() -> None:
     general = [[{"role": "user", "content": question}] for question in GENERAL[: given.prompts]]
     print(f"{processor_name()}, {physical_cores()} threads")
 
-    with server(options, cache) as port:
-        fresh_general = measure(port, given, general)
-    all_same = True
+    all_same, remembering = True, [*options, "--remember"]
     for kind in given.kinds:
         source = requests_of(kind)
         new, traffic = list(islice(source, given.prompts)), list(islice(source, given.requests))
-        with server(options, cache) as port:
-            runs = {"fresh": (measure(port, given, new), fresh_general)}
-        with tempfile.TemporaryDirectory(dir=cache) as copy:
-            with server([*options, "--remember"], cache) as port:
-                with ThreadPoolExecutor(CLIENTS) as clients:
-                    list(clients.map(partial(reply, port, given), traffic))
-                remembered = shutil.copytree(private_directory(), Path(copy, "remembered"))
-                print(json.dumps({"kind": kind} | idle(port, 60 * given.idle_minutes)), flush=True)
-                runs["learned"] = measure(port, given, new), measure(port, given, general)
-            with server([*options, "--remember"], cache, remembered) as port:
-                runs["remembered"] = measure(port, given, new), measure(port, given, general)
-        for index, prompts in enumerate((kind, "general")):
-            figures = {name: runs[name][index][0] for name in ("fresh", "remembered", "learned")}
-            gain = figures["learned"]["tokens_per_round"] / figures["fresh"]["tokens_per_round"]
-            all_same &= (same := all(run[index][1] == runs["fresh"][index][1] for run in runs.values()))
-            line = {"kind": kind, "prompts": prompts, **figures, "times_fresh": round(gain, 3), "same_bits": same}
-            print(json.dumps(line), flush=True)
+        with tempfile.TemporaryDirectory(dir=cache) as copy, server(remembering, cache) as (learner, log):
+            with ThreadPoolExecutor(CLIENTS) as clients:
+                list(clients.map(partial(reply, learner, given), traffic))
+            kept = shutil.copytree(private_directory(), Path(copy, "remembered"))
+            print(json.dumps({"kind": kind} | idle(learner, log, 60 * given.idle_minutes)), flush=True)
+            with server(remembering, cache, kept) as (remembered, _):
+                for name, prompts in ((kind, new), ("general", general)):
+                    with server(options, cache) as (fresh, _):
+                        found = measure({"fresh": fresh, "remembered": remembered, "learned": learner}, given, prompts)
+                    all_same &= found["same_bits"]
+                    print(json.dumps({"kind": kind, "prompts": name} | found), flush=True)
     sys.exit(not all_same)
 
 
