@@ -93,6 +93,20 @@ def test_reading_an_answer_gives_the_very_example_that_writing_it_did(adapter):
         assert all(torch.equal(tensor, vars(read[n])[name]) for name, tensor in vars(written[n]).items())
 
 
+def test_prompts_are_answered_again_with_their_adapters_for_as_long_as_there_is_time_and_room():
+    config = EngineConfig(ADAPTED / "target", lora={"a": ADAPTED / "adapter"}, threads=1, concurrency=1)
+    teacher, recipe = Teacher(config, lambda target: (1, 2)), learning.Recipe()
+    texts = [Text([*range(3, 12 + n), *[7] * 6], 9 + n, n % 2 - 1) for n in range(8)]
+    examples = fitting.answer_again(teacher, texts, recipe, 1 << 20, lambda: True)
+    for text, example in zip(texts, examples, strict=True):
+        tokens = example.tokens.tolist()
+        assert tokens[: example.prompt_length] == text.tokens[:-6] and 2 <= example.answer_length <= 6
+        [(_, read)] = teacher.read([text._replace(tokens=tokens)])
+        assert torch.equal(read.features, example.features)
+    assert 1 <= len(fitting.answer_again(teacher, texts, recipe, 1, lambda: True)) <= 2
+    assert fitting.answer_again(teacher, texts, recipe, 1 << 20, lambda: False) == []
+
+
 def test_general_answers_are_mixed_into_every_step_and_a_share_of_the_change_is_kept():
     weight, batches = torch.zeros(1, requires_grad=True), []
 
@@ -122,7 +136,7 @@ def test_a_better_drafter_is_adopted_and_listed_and_forgotten(cache, capsys, mon
     blank = shelf_of(MODEL).drafters()[0].rename(tmp_path / "blank")
     records.record_trained(blank, open_checkpoint(MODEL))
     *_, before = answers()
-    monkeypatch.setattr(learning, "_CONTINUED", learning.Recipe(epochs=3, learning_rate=0.01))
+    monkeypatch.setattr(learning, "_CONTINUED", learning.Recipe(epochs=2, learning_rate=0.01))
     assert "From now on" in learn(MODEL)
     name, outcomes, after = answers()
     assert (name, outcomes) == ("learned", expected) and after < 0.95 * before

@@ -1,9 +1,10 @@
-"""Learning from answers that exist already: the target reads each once, and the drafter goes over them in memory."""
+"""Learning from traffic: the target reads each answer once, and the drafter goes over them in memory."""
 
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice, takewhile
 
 from outrider.training.learner import Learner
@@ -22,12 +23,39 @@ def read(
     teacher: Teacher, texts: Iterable[Text], room: int, go_on: Callable[[], bool], least: int = 0
 ) -> list[Example]:
     """The first texts, until they take `room` bytes or `go_on` fails, but `least` of them in any case."""
+    return _gathered(teacher.read, texts, room, go_on, least)
+
+
+def answer_again(
+    teacher: Teacher, texts: Sequence[Text], recipe: Recipe, room: int, go_on: Callable[[], bool]
+) -> list[Example]:
+    """Sampled answers to the same prompts, within the same limits. They teach more than further passes would."""
+    adapters = list(teacher.driver.config.adapters())
+    longest = min(max(len(text.tokens) - text.prompt_length for text in texts), recipe.answer_tokens)
+    params = (
+        replace(recipe.sampling(seed), max_tokens=longest, lora=adapters[text.adapter] if text.adapter >= 0 else None)
+        for seed, text in enumerate(texts)
+    )
+
+    def answer(wanted: Iterable[Text]) -> Iterator[tuple[int, Example]]:
+        return teacher.answer((text.tokens[: text.prompt_length] for text in wanted), params)
+
+    return _gathered(answer, texts, room, go_on, 0)
+
+
+def _gathered(
+    make: Callable[[Iterable[Text]], Iterable[tuple[int, Example]]],
+    texts: Iterable[Text],
+    room: int,
+    go_on: Callable[[], bool],
+    least: int,
+) -> list[Example]:
     examples: dict[int, Example] = {}
 
     def is_wanted(text: Text) -> bool:
         return len(examples) < least or (room > 0 and go_on())
 
-    for index, example in teacher.read(takewhile(is_wanted, texts)):
+    for index, example in make(takewhile(is_wanted, texts)):
         examples[index] = example
         room -= size_of([example])
     return [examples[index] for index in sorted(examples)]

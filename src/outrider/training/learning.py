@@ -162,7 +162,10 @@ def _train(
         rate = _CONTINUED.learning_rate * min(_WIDTH / teacher.target.model.hidden_size, 1)
         recipe = replace(_CONTINUED, learning_rate=rate)
     say(f"Reading the latest of {len(taught):,} answers.")
-    own = fitting.read(teacher, map(text_of, taught), room * 2 // 3, lambda: spent() < _TRAFFIC_READ, FEWEST_TAUGHT)
+    own_room, in_time = room * 2 // 3, lambda: spent() < _TRAFFIC_READ
+    served = fitting.read(teacher, map(text_of, taught), own_room, in_time, FEWEST_TAUGHT)
+    asked = list(map(text_of, taught[: len(served)]))
+    own = served + fitting.answer_again(teacher, asked, recipe, own_room - fitting.size_of(served), in_time)
     # Each is learned from about twice. The choice changes from one attempt to the next.
     wanted = math.ceil(len(own) * recipe.epochs * fitting.GENERAL_SHARE / 2)
     adapter = 0 if None in teacher.driver.config.adapters() else -1  # A lone one serves every request.
@@ -170,7 +173,8 @@ def _train(
     general = fitting.read(teacher, texts, room - fitting.size_of(own), lambda: spent() < _GENERAL_READ, 2)
 
     start = "a new drafter" if not lineage.init else "the drafter in use"
-    say(f"Training {start} on {len(own):,} of them, and on {len(general):,} general ones.")
+    sampled = f"{len(own) - len(served):,} other answers to their prompts"
+    say(f"Training {start} on {len(served):,} of them, {sampled} and {len(general):,} general ones.")
     backend, ranks = TorchBackend("cpu", teacher.target.backend.threads), Ranks("cpu")
     student = lineage.student(RunFolder(work), iter(own + general), iter(own + general), backend, ranks)
     # If reading has overrun, training has its share all the same: otherwise all would have been for nothing.
@@ -179,7 +183,7 @@ def _train(
     with fitting.keeping(student, _KEPT_CHANGE if lineage.init else 1):
         fitting.fit(Learner(student, recipe, ranks), own, general, recipe, lambda: (spent() - began) / share)
     lineage.save(student, work / "drafter")
-    return own
+    return served
 
 
 def _room_for_examples(teacher: Teacher, init: Checkpoint | None, taught: Sequence[Exchange]) -> int:

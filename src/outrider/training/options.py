@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from outrider.engine.config import EngineConfig, one_of, real, whole
+from outrider.engine.sampling import SamplingParams
 from outrider.errors import InputError
 
 METHODS = ("eagle3", "peagle", "dflash", "dspark")
@@ -39,6 +40,19 @@ class Recipe:
     momentum: float = 0.9
     warm_up: float = 0.03
     cool_down: float = 0.7
+
+    def sampling(self, seed: int) -> SamplingParams:
+        """For an answer to learn from, whatever the model's own defaults."""
+        return SamplingParams(
+            max_tokens=self.answer_tokens,
+            min_tokens=2,
+            temperature=self.temperature,
+            top_k=0,
+            top_p=1,
+            min_p=self.least_chance,
+            repetition_penalty=1,
+            seed=seed,
+        )
 
 
 @dataclass(frozen=True)

@@ -94,14 +94,14 @@ class Teacher:
         requests = [self.driver.request(prompt, own) for prompt, own in zip(prompts, params, strict=True)]
         return [result.token_ids for result in self.driver.results(requests)]
 
-    def answer(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]) -> Iterator[tuple[int, Example]]:
+    def answer(self, prompts: Iterable[list[int]], params: Iterable[SamplingParams]) -> Iterator[tuple[int, Example]]:
         """Yield each prompt's index and example, as they finish. The order does not affect their contents."""
         top = min(TOP_TOKENS, self.target.model.vocab_size)
         indices: dict[Request, int] = {}
 
         def requests() -> Iterator[Request]:
             """Made and dropped as they go, so that memory depends on the concurrency alone."""
-            for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
+            for index, (prompt, own) in enumerate(zip(prompts, params, strict=False)):
                 indices[request := self.driver.request(prompt, replace(own, top_logprobs=top))] = index
                 self._recorder.features[request.context] = []
                 yield request

@@ -1,7 +1,7 @@
 """Has the target answer numbered prompts into a buffer of bounded size on disk."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -139,14 +139,5 @@ class Writer:
         return lengths
 
     def _params(self, number: int) -> SamplingParams:
-        recipe = self._options.recipe
-        return SamplingParams(
-            max_tokens=recipe.answer_tokens,
-            min_tokens=2,
-            temperature=0 if number < 0 else recipe.temperature,
-            top_k=0,
-            top_p=1,
-            min_p=recipe.least_chance,
-            repetition_penalty=1,
-            seed=seed_for(self._options.seed, "answer", number),
-        )
+        params = self._options.recipe.sampling(seed_for(self._options.seed, "answer", number))
+        return replace(params, temperature=0) if number < 0 else params
