@@ -26,6 +26,9 @@ def their_logits(folder, method, example, monkeypatch):
     config = SpeculatorModelConfig.from_pretrained(folder)
     config.transformer_layer_config._attn_implementation = "eager"
     model = SpeculatorModel.from_pretrained(folder, config=config).float().eval()
+    # It takes the target's embedding only if its own holds a NaN, but transformers 5 leaves that memory uninitialised.
+    model.embed_tokens.weight.fill_(torch.nan)
+    model.load_verifier_weights()
     seen = []
 
     def note(logits, *_, **named):
