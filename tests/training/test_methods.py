@@ -148,6 +148,16 @@ def test_a_new_drafters_heads_divide_its_width_and_leave_one_that_does_not_copy(
     assert (hidden % heads, heads >= 3, heads * dim <= hidden) == (0, True, True)
 
 
+def test_a_new_drafters_vocabulary_is_small_only_where_it_is_lent_rare_tokens(monkeypatch):
+    monkeypatch.setattr("outrider.training.lineage._FEWEST_TOKENS", 256)
+    monkeypatch.setattr("outrider.training.lineage._MOST_BESIDE_RARE", 64)
+    dense = open_driver(EAGLE_TARGET).target
+    quantised = SimpleNamespace(model=dense.model, checkpoint=dense.checkpoint, head_source=object())
+    cases = (dense, "eagle3", True), (dense, "eagle3", False), (dense, "dspark", True), (quantised, "eagle3", True)
+    configs = [blank_config(target, method, Recipe(), 0, on_host=on_host) for target, method, on_host in cases]
+    assert [config["draft_vocab_size"] for config in configs] == [64, 256, 256, 256]
+
+
 @pytest.mark.heavy
 def test_the_folder_holds_a_speculators_checkpoint_that_names_its_target(trained):
     folder, summary = trained

@@ -27,6 +27,14 @@ BORROWS_HEAD_ROWS = "outrider_borrows_head_rows"
 _SAMPLE_ROWS = 256
 
 
+def lends_rows(target: LoadedTarget) -> bool:
+    """A head that is no embedding may be quantised with reordered inputs, or lie on other ranks."""
+    head = target.model.lm_head.weight
+    return head is target.model.embed_tokens.table or (
+        isinstance(target.head_source, DenseMatrix) and not isinstance(head, Unloaded)
+    )
+
+
 @dataclass(frozen=True)
 class Fusion:
     """Turns one position's aux layers into one feature."""
@@ -109,13 +117,7 @@ class TargetView:
 
     def can_look_up_rows(self, width: int) -> bool:
         """Whether single rows of the target's head can be had cheaply, and fit a drafter as they are."""
-        head = self.model.lm_head.weight
-        if not self._head_fits(width):
-            return False
-        # A head that is no embedding may be quantised with reordered inputs, or lie on other ranks.
-        return head is self.model.embed_tokens.table or (
-            isinstance(self.target.head_source, DenseMatrix) and not isinstance(head, Unloaded)
-        )
+        return self._head_fits(width) and lends_rows(self.target)
 
     def _head_fits(self, width: int) -> bool:
         """Rotating folds the final norm's gain into the head."""

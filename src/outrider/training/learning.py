@@ -170,7 +170,8 @@ def _train(
     wanted = math.ceil(len(own) * recipe.epochs * fitting.GENERAL_SHARE / 2)
     adapter = 0 if None in teacher.driver.config.adapters() else -1  # A lone one serves every request.
     texts = islice(general_texts(teacher.driver.prompts, len(taught), adapter), wanted)
-    general = fitting.read(teacher, texts, room - fitting.size_of(own), lambda: spent() < _GENERAL_READ, 2)
+    until = _GENERAL_READ + max(spent() - _TRAFFIC_READ, 0)  # Answers under way may have overrun.
+    general = fitting.read(teacher, texts, room - fitting.size_of(own), lambda: spent() < until, 2)
 
     start = "a new drafter" if not lineage.init else "the drafter in use"
     sampled = f"{len(own) - len(served):,} other answers to their prompts"

@@ -19,6 +19,7 @@ from outrider.drafters.eagle3.config import GUESSES_RARE_TOKENS
 from outrider.drafters.mtp import model as mtp_model
 from outrider.drafters.mtp.drafter import config_of
 from outrider.drafters.registry import open_drafter
+from outrider.drafters.target_view import lends_rows
 from outrider.errors import InputError
 from outrider.models.registry import LoadedTarget
 from outrider.training.copying import add_copying_heads
@@ -159,7 +160,7 @@ def default_aux_layers(target: LoadedTarget) -> tuple[int, ...]:
 def blank_config(
     target: LoadedTarget, method: str, recipe: Recipe, mask_token: int, *, on_host: bool = False
 ) -> dict[str, Any]:
-    """A drafter that will run `on_host` can be lent rare tokens, and so needs fewer of its own."""
+    """A drafter that will run `on_host` may be lent rare tokens, and then needs fewer of its own."""
     model, eagle = target.model, method in ("eagle3", "peagle")
     heads, head_dim = _attention_heads(model.hidden_size, copying=eagle)
     layers = {
@@ -185,7 +186,7 @@ def blank_config(
         settings["fc_norm" if method == "eagle3" else "norm_before_fc"] = True
         if tokens < model.vocab_size and read_rotation(target.checkpoint, model.hidden_size) is None:
             settings[GUESSES_RARE_TOKENS] = True
-            settings["draft_vocab_size"] = min(tokens, _MOST_BESIDE_RARE) if on_host else tokens
+            settings["draft_vocab_size"] = min(tokens, _MOST_BESIDE_RARE) if on_host and lends_rows(target) else tokens
     else:
         settings |= {"aux_hidden_state_layer_ids": default_aux_layers(target), "block_size": recipe.block_size}
         settings |= {"sample_from_anchor": method == "dspark", "sliding_window_non_causal": True}
