@@ -66,7 +66,12 @@ def guarded(roomy):
         (CHAT, HELLO | {"bad_words": ["a"]}, 400, "bad_words is not supported"),
         (CHAT, HELLO | {"model": "other"}, 404, "model_not_found"),
         (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, 400, "surrogate"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "0.type: Only text"),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            400,
+            "messages.0.content.0.type: Only text",
+        ),
         (CHAT, {"messages": [{"role": "user"}]}, 400, "no content"),
         (TEXT, {"prompt": "x" * 1_000_000}, 400, "context_length_exceeded"),
         (TEXT, {"prompt": []}, 400, "empty"),

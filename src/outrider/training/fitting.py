@@ -5,8 +5,9 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import islice, takewhile
+from itertools import count, islice, takewhile, tee
 
+from outrider.engine.sampling import SamplingParams
 from outrider.training.learner import Learner
 from outrider.training.options import Recipe
 from outrider.training.student import Student
@@ -32,13 +33,14 @@ def answer_again(
     """Sampled answers to the same prompts, within the same limits. They teach more than further passes would."""
     adapters = list(teacher.driver.config.adapters())
     longest = min(max(len(text.tokens) - text.prompt_length for text in texts), recipe.answer_tokens)
-    params = (
-        replace(recipe.sampling(seed), max_tokens=longest, lora=adapters[text.adapter] if text.adapter >= 0 else None)
-        for seed, text in enumerate(texts)
-    )
+
+    def params(seed: int, text: Text) -> SamplingParams:
+        lora = adapters[text.adapter] if text.adapter >= 0 else None
+        return replace(recipe.sampling(seed), max_tokens=longest, lora=lora)
 
     def answer(wanted: Iterable[Text]) -> Iterator[tuple[int, Example]]:
-        return teacher.answer((text.tokens[: text.prompt_length] for text in wanted), params)
+        asked, again = tee(wanted)
+        return teacher.answer((text.tokens[: text.prompt_length] for text in asked), map(params, count(), again))
 
     return _gathered(answer, texts, room, go_on, 0)
 

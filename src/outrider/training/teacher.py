@@ -101,7 +101,7 @@ class Teacher:
 
         def requests() -> Iterator[Request]:
             """Made and dropped as they go, so that memory depends on the concurrency alone."""
-            for index, (prompt, own) in enumerate(zip(prompts, params, strict=False)):
+            for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
                 indices[request := self.driver.request(prompt, replace(own, top_logprobs=top))] = index
                 self._recorder.features[request.context] = []
                 yield request
