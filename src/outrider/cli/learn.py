@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from outrider.cli.interrupts import cleaning_up_on_termination
-from outrider.cli.options import MODEL_HELP, read_adapters
+from outrider.cli.options import MODEL_HELP, Threads, read_adapters
 from outrider.cli.output import note, write
 from outrider.engine.config import EngineConfig, real
 from outrider.extras import require_extra
@@ -22,7 +22,7 @@ def learn(
     lora: Annotated[
         list[str] | None, Option(metavar="[NAME=]DIR", help="The PEFT adapters that it is served with, in order.")
     ] = None,
-    threads: Annotated[int | None, Option(metavar="N", help="By default, one for each performance core.")] = None,
+    threads: Threads = None,
 ) -> None:
     real("--minutes", minutes, 0, 1e6, above=True)
     config = EngineConfig(model, precision=precision, lora=read_adapters(lora or ()), threads=threads)

@@ -10,7 +10,7 @@ from outrider.checkpoints import Checkpoint, open_checkpoint
 from outrider.checkpoints.gguf import role_of
 from outrider.checkpoints.stores import StoredModel, stored_models
 from outrider.cli.output import note, write
-from outrider.drafters.learned import LEARNED, Gain, Shelf, gain_of, shelves
+from outrider.drafters.learned import LEARNED, Gain, Shelf, drafters_on, gain_of, shelves
 from outrider.drafters.registry import kind_of, known_drafter, name_of
 from outrider.errors import InputError
 from outrider.machine import format_size
@@ -69,7 +69,7 @@ def _gains_with_adapters(checkpoint: Checkpoint) -> Iterator[Gain]:
     own = Shelf(checkpoint).path
     for shelf, model in shelves().items():
         if model == checkpoint.name and shelf != own:
-            yield from islice(filter(None, map(gain_of, sorted(shelf.glob("*"), reverse=True))), 1)
+            yield from islice(filter(None, map(gain_of, drafters_on(shelf))), 1)
 
 
 def _size(model: StoredModel) -> str:

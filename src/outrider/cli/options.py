@@ -18,6 +18,7 @@ from outrider.text.schemas import read_schema
 
 MODEL_HELP = "OWNER/REPO[:QUANT][@REVISION], a folder, FILE.gguf or ollama:NAME."
 DEFAULT_MODEL_HELP = "By default, the drafter's target, or else SmolLM2-360M-Instruct."
+Threads = Annotated[int | None, Option(metavar="N", help="By default, one for each performance core.")]
 
 # Each method, and how the kinds of drafter that it may stand for begin.
 _METHODS = {
@@ -95,7 +96,7 @@ class ModelOptions:
     backend: Annotated[str | None, Option(metavar="B", help="native, triton or torch. By default, by --device.")] = None
     device: Annotated[str, Option(metavar="NAME", help="cpu, or a PyTorch device such as cuda or mps.")] = "cpu"
     compile: Annotated[bool, Option("--compile", help="Fuse the torch back end's ops with torch.compile.")] = False
-    threads: Annotated[int | None, Option(metavar="N", help="By default, one for each performance core.")] = None
+    threads: Threads = None
     max_context: Annotated[int | None, Option(metavar="N", help="The most tokens of prompt and answer together.")] = (
         None
     )

@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 from outrider.checkpoints import open_checkpoint
 from outrider.checkpoints.names import update_download
+from outrider.cli.options import Threads
 from outrider.cli.output import hint_at_a_better_drafter, note, write
 from outrider.drafters.records import forget_failure
 from outrider.engine.config import EngineConfig
@@ -20,7 +21,7 @@ def pull(
     drafter: Annotated[str, Option(metavar="D", help="auto, none, or a drafter's name.")] = "auto",
     precision: Annotated[str, Option(metavar="P", help="auto, int8, int4, bfloat16 or float32.")] = "auto",
     drafter_precision: Annotated[str, Option(metavar="P", help="The same for the drafter.")] = "auto",
-    threads: Annotated[int | None, Option(metavar="N", help="By default, one for each performance core.")] = None,
+    threads: Threads = None,
 ) -> None:
     config = EngineConfig(
         model, drafter, precision=precision, drafter_precision=drafter_precision, threads=threads, concurrency=1

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from outrider.cli.options import MODEL_HELP, read_adapter
+from outrider.cli.options import MODEL_HELP, Threads, read_adapter
 from outrider.cli.output import note, write
 from outrider.engine.config import EngineConfig
 from outrider.extras import require_extra
@@ -51,7 +51,7 @@ def train(
     precision: Annotated[str, Option(metavar="P", help="Of the target, as it will be served.")] = "auto",
     lora: Annotated[str | None, Option(metavar="[NAME=]DIR", help="A PEFT adapter on the target.")] = None,
     device: Annotated[str, Option(metavar="NAME", help="cpu, or a PyTorch device such as cuda.")] = "cpu",
-    threads: Annotated[int | None, Option(metavar="N", help="By default, one for each performance core.")] = None,
+    threads: Threads = None,
 ) -> None:
     adapter = read_adapter(lora)[1] if lora else None
     options = TrainingOptions(

@@ -56,7 +56,7 @@ class Shelf:
         self.lock = self.path.with_suffix(".lock")  # for whoever learns
 
     def drafters(self) -> list[Path]:
-        return _drafters(self.path)
+        return drafters_on(self.path)
 
     def adopt(self, drafter: Path, gain: Gain) -> None:
         (drafter / _GAIN).write_text(json.dumps({"version": FORMAT_VERSION, **asdict(gain)}, indent=1))
@@ -94,7 +94,7 @@ class Shelf:
 def shelves() -> dict[Path, str | None]:
     """Each folder, with its model's name if it holds a drafter."""
     return {
-        path: next((gain.model for gain in map(gain_of, _drafters(path)) if gain), None)
+        path: next((gain.model for gain in map(gain_of, drafters_on(path)) if gain), None)
         for path in sorted(private_directory().glob("*-v*.learned"))
     }
 
@@ -113,7 +113,7 @@ def gain_of(drafter: object) -> Gain | None:
     return None
 
 
-def _drafters(shelf: Path) -> list[Path]:
+def drafters_on(shelf: Path) -> list[Path]:
     """The newest first."""
     with suppress(OSError):
         numbered = [path.absolute() for path in shelf.iterdir() if path.name.isdecimal()]
