@@ -196,5 +196,9 @@ def test_a_bad_option_is_refused_before_anything_is_written(options, cause, trai
 
 def test_auto_takes_a_drafter_once_it_is_trained(train, tmp_path):
     assert open_driver(EAGLE_TARGET, "auto").config.drafter == "auto"
-    train(tmp_path / "out", tokens=200)
+    first, second = [], []
+    train(tmp_path / "out", tokens=200, say=first.append)
     assert open_driver(EAGLE_TARGET, "auto").drafter_name == str(tmp_path / "out")
+    train(tmp_path / "newer", tokens=200, say=second.append)
+    assert open_driver(EAGLE_TARGET, "auto").drafter_name == str(tmp_path / "newer")
+    assert "Until now" not in first[-1] and f"Until now it took {tmp_path / 'out'}," in second[-1]

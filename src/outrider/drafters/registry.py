@@ -141,7 +141,10 @@ PUBLISHED = tuple(
 
 def open_drafter(source: str | os.PathLike[str], *, download: bool = True) -> Checkpoint:
     if source == MTP:
-        raise InputError("A model's MTP head can draft, but not be exported or trained. Choose another drafter.")
+        raise InputError(
+            "A model's MTP head can draft, but not be exported, and only `outrider learn` trains it. "
+            "Choose another drafter."
+        )
     if source == BUNDLED:
         return FolderCheckpoint(BUNDLED, BUNDLED_FOLDER)
     return open_checkpoint(source, download=download)

@@ -65,7 +65,7 @@ A drafter proposes tokens for its target to check. It changes how fast the text 
 | Tokens a round | {served["tokens_per_round"]:.2f}, {measure} |
 | Speed-up | {served["speed_up"]:.2f}× over plain decoding at {summary["precision"]}, on {summary["machine"]} |
 | Data | {summary["total_written_tokens"]:,} tokens of the target's own answers to {source} |
-| Training time | {summary["total_seconds"] / 60:.0f} minutes |
+| Training time | {summary["total_seconds"] / 60:.1f} minutes |
 
 ![Held-out acceptance during the last run](curve.png)
 """

@@ -6,14 +6,17 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from outrider.backends.torch.backend import TorchBackend
 from outrider.drafters.records import record_trained
+from outrider.drafters.registry import known_drafter, name_of
 from outrider.errors import InputError
 from outrider.machine import format_size, physical_cores, processor_name
+from outrider.models.registry import LoadedTarget
 from outrider.text.training_prompts import read_training_prompts
 from outrider.training import report
 from outrider.training.folder import Measurement, RunFolder, RunState
@@ -105,11 +108,12 @@ def _train(
         return None
 
     held_out = [example.tokens[: example.prompt_length].tolist() for example in map(writer.example, state.held_out)]
+    processor = f"{processor_name()}, {threads} thread{'' if threads == 1 else 's'}"
     summary = {
         "method": lineage.method,
         "target": target_name(teacher.target.checkpoint),
         "precision": teacher.driver.precision,
-        "machine": f"{processor_name()}, {threads} threads" if options.device == "cpu" else options.device,
+        "machine": processor if options.device == "cpu" else options.device,
         "prompts": options.prompts and options.prompts.name,
         "recipe": asdict(options.recipe),
         "next_prompt": state.next_prompt,
@@ -121,12 +125,22 @@ def _train(
     report.write_card(folder.path, summary)
     report.plot_curve(folder.path, state.history)
     folder.finish(summary)
-    try:
-        record_trained(folder.path, teacher.target.checkpoint, str(target.lora) if target.lora else None)
-        say("From now on --drafter auto takes it for this model, as long as it stays in that folder.")
-    except OSError as error:
-        say(f"Warning: cannot note the drafter for `auto` ({error}). Name it with --drafter {folder.path}.")
+    say(_make_default(folder.path, teacher.target, str(target.lora) if target.lora else None))
     return summary
+
+
+def _make_default(drafter: Path, target: LoadedTarget, adapter: str | None) -> str:
+    """Returns what to tell the user, since the drafter that gives way may be the better one."""
+    former = known_drafter(target.outline, target.backend, "auto", [adapter] if adapter else [], download=False)
+    try:
+        record_trained(drafter, target.checkpoint, adapter)
+    except OSError as error:
+        return f"Warning: cannot note the drafter for `auto` ({error}). Name it with --drafter {drafter}."
+    taken = "From now on --drafter auto takes it for this model, as long as it stays in that folder."
+    if not former or former.name == str(drafter.resolve()):
+        return taken
+    name = name_of(former, target.checkpoint)
+    return f"{taken} Until now it took {name}, which may be faster: give each to `outrider bench --drafter`."
 
 
 def _settings(options: TrainingOptions, prompts: object) -> dict[str, Any]:
