@@ -88,8 +88,10 @@ SAMPLE := tests/models/test_goldens.py -m "not slow and not hub" -k "not torch"
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # Wine's own C library lacks functions that NumPy calls, so Python's copy is used. Its WMI crashes `platform`.
+# That Python cannot start if its output is one of Linux's files, hence the pipe.
 WINE := WINEPREFIX="$(B)/wine" WINEDEBUG=-all WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml,wbemprox,winedbg.exe=" \
-	HF_HUB_ETAG_TIMEOUT=300 HF_HOME="Z:$${HF_HOME:-$$HOME/.cache/huggingface}" wine
+	HF_HUB_ETAG_TIMEOUT=300 HF_HOME="Z:$${HF_HOME:-$$HOME/.cache/huggingface}" \
+	bash -o pipefail -c 'wine "$$@" 2>&1 | cat' wine
 
 WINE_SAMPLE := tests/test_system.py tests/backends/test_packed_cache.py tests/checkpoints/test_names.py
 
