@@ -31,6 +31,8 @@ class Handler(BaseHTTPRequestHandler):
             time.sleep(120)
         if behaviour == "refuse":
             return self.reply(400, {"error": "invalid tokens"})
+        if behaviour == "cut always" or (behaviour == "cut" and request["n_predict"] < 23):
+            return self.reply(500, {"error": {"message": "[json.exception.type_error.316] incomplete UTF-8 string"}})
         steps = request["n_predict"] - 1
         timings = {"prompt_ms": 250, "predicted_ms": 100 * steps}
         if "-md" in sys.argv:

@@ -95,6 +95,13 @@ def test_a_peer_that_drafts_from_earlier_answers_never_sees_a_prompt_twice(bench
     assert fake.states() == ["gone"] * 3  # for the warm-up and each run
 
 
+def test_an_answer_that_ends_inside_a_character_is_asked_for_again_with_more_tokens(bench, fake):
+    status, out, _ = bench("--json", "--runs=1", f"--ik-server={fake.ik}", *fake.options("cut", "suffix")[1:])
+    assert (status, json.loads(out)["overall"]["contenders"]["ik_llama.cpp suffix"]["tokens"]) == (0, 23)
+    asked = [(pid, tuple(prompt)) for pid, prompt in fake.logged("asked")]
+    assert len(set(asked)) == len(asked)
+
+
 @pytest.mark.parametrize(
     ("with_ik", "setting", "phrase"), [(False, "suffix", "ngram-short"), (True, "ngram", "ik_llama.cpp has none")]
 )
@@ -111,7 +118,10 @@ def test_a_server_is_stopped_while_it_is_not_being_timed(fake):
         eventually(lambda: fake.states() == ["stopped"])
 
 
-@pytest.mark.parametrize(("behaviour", "phrase"), [("crash", "failed to load the draft"), ("refuse", "invalid tokens")])
+@pytest.mark.parametrize(
+    ("behaviour", "phrase"),
+    [("crash", "failed to load the draft"), ("refuse", "invalid tokens"), ("cut always", "incomplete UTF-8")],
+)
 def test_a_failing_server_is_quoted_and_the_others_are_ended(bench, fake, behaviour, phrase):
     status, _, err = bench(*fake.options(behaviour, "plain", "draft"))
     assert (status, fake.states()) == (2, ["gone"] * 2)

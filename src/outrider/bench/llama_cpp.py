@@ -9,8 +9,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import IO, Any
@@ -28,6 +28,11 @@ _ANSWER_SECONDS = 3600
 _GUARD = ["/bin/sh", "-c", "trap '' HUP; read _; kill -s KILL 0"]
 
 _DRAFT_ROOM = 64  # tokens of context beyond the answer
+_RETRIES = 3  # each with one more token, as a character has up to four bytes
+
+
+class _CutCharacterError(InputError):
+    """ik_llama.cpp cannot send an answer whose last token ends inside a character."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +112,8 @@ class Server:
                 return json.loads(data)
         except ValueError:
             pass
-        raise self._failure(f"answered with status {status} and {data[:300].decode(errors='replace')!r}")
+        kind = _CutCharacterError if b"incomplete UTF-8" in data else InputError
+        raise self._failure(f"answered with status {status} and {data[:300].decode(errors='replace')!r}", kind)
 
     def _is_healthy(self) -> bool:
         try:
@@ -124,11 +130,11 @@ class Server:
         finally:
             connection.close()
 
-    def _failure(self, what: str) -> InputError:
+    def _failure(self, what: str, kind: type[InputError] = InputError) -> InputError:
         size = os.fstat(self._log.fileno()).st_size
         tail = read_at(self._log.fileno(), 2000, max(size - 2000, 0)).decode(errors="replace").splitlines()[-8:]
         advice = "Check that it is that engine's recent llama-server, and that the GGUF files are of the same model."
-        return InputError("\n  ".join([f"The server for {self._name} {what}. {advice}", *tail]))
+        return kind("\n  ".join([f"The server for {self._name} {what}. {advice}", *tail]))
 
 
 @contextmanager
@@ -179,6 +185,13 @@ class _Contender:
         self._server = self._start()
 
     def __call__(self, case: Case) -> Answer:
+        for _ in range(_RETRIES):
+            with suppress(_CutCharacterError):
+                return self._ask(case)
+            case = replace(case, params=replace(case.params, max_tokens=(case.params.max_tokens or 0) + 1))
+        return self._ask(case)
+
+    def _ask(self, case: Case) -> Answer:
         if self._remembers and tuple(case.tokens) in self._answered:
             self._running.close()
             self._server, self._answered = self._start(), set()
