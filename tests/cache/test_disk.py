@@ -79,7 +79,8 @@ def bytes_kept():
 )
 def test_a_prompt_and_its_next_turn_are_skipped_after_a_restart(name, kv_precision):
     model = FIXTURES / "targets" / name / "target"
-    skipped, first = run(model, kv_precision=kv_precision, chunk=40, params=SamplingParams(max_tokens=30, seed=1))
+    params = SamplingParams(max_tokens=30, seed=1, ignore_eos=True)
+    skipped, first = run(model, kv_precision=kv_precision, chunk=40, params=params)
     assert (skipped, len(first.token_ids)) == (0, 30)
     assert_skips(model, PROMPT, 96, kv_precision=kv_precision, threads=2, kv_memory="6MiB")
     assert_skips(model, PROMPT + first.token_ids + prompt_of(9, 1), 128, kv_precision=kv_precision)
