@@ -98,11 +98,17 @@ def tile_of(matrix: DeviceMatrix, rows: int, *, gated: bool) -> dict[str, Any]:
         rows, channels = power_of_two(rows, 16), _NARROW
         depth = 64 if bits > 20 or (gated and rows > 16) else 128 if bits > 7 or rows > 16 else _DEEPEST
     else:  # Decoded weights take registers, of which two sums of the largest tile leave too few.
-        rows, channels, depth = 64 if gated and matrix.format else 128, 128, 64
+        crowded = matrix.format and (gated or _fills_registers(matrix.format))
+        rows, channels, depth = 64 if crowded else 128, 128, 64
     stage = int(rows * size + channels * bits / 8) * depth
     stages = min(chip.shared_bytes // stage, 2 if matrix.product_type == torch.float32 else 4)
     tile = {"ROWS": rows, "CHANNELS": channels, "DEPTH": depth, "num_stages": stages, "num_warps": channels // 16}
     return {"FORMAT": matrix.format, "INPUTS": matrix.columns, "RUN": formats.pairs_in_a_run(chip), **tile}
+
+
+def _fills_registers(stored: formats.Format) -> bool:
+    """Even beside one sum: two planes of codes, and a float offset for each small block, as in Q5_1."""
+    return bool(stored.codes.high_bits and stored.offset and not stored.minimum)
 
 
 def _run(x: Tensor, matrices: Sequence[DeviceMatrix], dtype: torch.dtype, parts: int, **constants: Any) -> list[Tensor]:
