@@ -71,7 +71,7 @@ class CostCurve:
         count = _rounded(rows)
         seconds = max(seconds, 1e-9) * (count + self._FREE_ROWS) / (rows + self._FREE_ROWS)
         samples = self._samples.setdefault(count, deque(maxlen=21))
-        if len(samples) >= 5:
+        if len(samples) >= 5 and count in self._known:  # which Ctrl-C may have kept it from
             self._pace *= min(max(seconds / self._pace / self._known[count], 0.7), 1.4) ** 0.2
         samples.append(seconds / self._pace)
         self._seen_at[count] = self._passes = self._passes + 1
@@ -82,8 +82,9 @@ class CostCurve:
         for stale in [count for count, at in self._seen_at.items() if self._passes - at > self._STALE_AFTER]:
             del self._seen_at[stale], self._samples[stale]
             self._known.pop(stale, None)
-        self._rows = sorted(self._known)
-        self._shape = _rising([(self._known[count], len(self._samples[count])) for count in self._rows])
+        counts = sorted(self._known)
+        shape = _rising([(self._known[count], len(self._samples[count])) for count in counts])
+        self._rows, self._shape = counts, shape  # together, wherever Ctrl-C lands
 
 
 def _rounded(rows: int) -> int:
