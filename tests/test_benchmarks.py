@@ -125,7 +125,7 @@ def test_the_calls_that_a_model_writes_are_counted_beside_those_delivered(tmp_pa
 
 @pytest.mark.hub
 def test_a_soak_finds_no_fault():
-    options = "--requests", 120, "--clients", 16, "--max-tokens", 16, "--threads", 1, "--kv-memory", "12MiB"
+    options = "--requests", 120, "--clients", 16, "--max-tokens", 16, "--threads", 1, "--kv-memory", "8MiB"
     options += "--stall-seconds", 3
     assert objects(run("soak.py", "--model", SMALL, *options))[-1] == {"compared": 108, "differing": []}
 
