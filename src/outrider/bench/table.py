@@ -6,6 +6,7 @@ from outrider.bench.projection import RoundCost
 from outrider.bench.race import PLAIN, SPECULATIVE
 from outrider.bench.report import Comparison, Figures, Report, Setup, ratio
 from outrider.machine import format_size
+from outrider.text.terminal import counted
 
 _MOST_POSITIONS = 10  # deeper ones are too rare to say much, and are in the JSON
 _QUIET_CORES = 0.1
@@ -31,14 +32,14 @@ def heading(setup: Setup) -> str:
     sampling = f"temperature {setup.temperature:g}, seed {setup.seed}" if setup.temperature else "greedy"
     return (
         f"{setup.model}, {setup.precision}, drafter {setup.drafter}\n"
-        f"{setup.processor}, {setup.backend} {setup.kernels}, {_counted(setup.threads, 'thread')}, "
-        f"{sampling}, {_counted(setup.runs, 'run')}"
+        f"{setup.processor}, {setup.backend} {setup.kernels}, {counted(setup.threads, 'thread')}, "
+        f"{sampling}, {counted(setup.runs, 'run')}"
     )
 
 
 def _overall(overall: Comparison) -> str:
     plain = overall.contenders[PLAIN].tokens_per_second
-    title = _counted(overall.prompts, "prompt")
+    title = counted(overall.prompts, "prompt")
     rows = [[title, "tokens/s", "spread", "vs plain", "a round", "tokens", "first token", "total"]]
     for name, own in overall.contenders.items():
         rows.append(
@@ -127,10 +128,6 @@ def _spread(figures: Figures) -> str:
 
 def _shown(value: float | None, form: str) -> str:
     return "-" if value is None else form.format(value)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> str:

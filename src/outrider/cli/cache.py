@@ -13,7 +13,7 @@ from outrider.drafters.learned import LEARNED, shelves
 from outrider.drafters.recycle.journal import journals
 from outrider.drafters.recycle.seed import cached_seeds
 from outrider.machine import format_size
-from outrider.text.terminal import one_line
+from outrider.text.terminal import counted, one_line
 
 _TEXT = ("remembered", "traffic")  # These go first, so that they go even if a file that is in use cannot.
 
@@ -76,7 +76,7 @@ def _folders() -> tuple[list[Entry], int]:
 
 def _total(entries: list[Entry], folders: list[Entry], in_folders: int) -> str:
     files, size = len(entries) + in_folders, format_size(sum(entry.size for entry in (*entries, *folders)))
-    return f"{files} file{'' if files == 1 else 's'} ({size})"
+    return f"{counted(files, 'file')} ({size})"
 
 
 def _say(line: str) -> None:

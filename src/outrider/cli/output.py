@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from outrider.engine.results import Piece, Result
 from outrider.system import command_line
-from outrider.text.terminal import printable
+from outrider.text.terminal import counted, printable
 
 if TYPE_CHECKING:  # Every command imports this file, and `--help` should not wait for the engine.
     from outrider.engine.driver import Driver
@@ -111,7 +111,7 @@ class Summary:
         self._decode_seconds += result.stats.decode_seconds
 
     def __str__(self) -> str:
-        parts = [f"{self._tokens} token{'' if self._tokens == 1 else 's'}"]
+        parts = [counted(self._tokens, "token")]
         if self._answers > 1:
             parts[0] += f" in {self._answers} answers and {time.perf_counter() - self._started:.1f} s"
         if self._rounds:

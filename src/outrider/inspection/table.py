@@ -6,6 +6,7 @@ from typing import Any
 from outrider.inspection.report import Acceptance, Report, Tried
 from outrider.machine import format_size
 from outrider.system import command_line
+from outrider.text.terminal import counted
 
 
 def render(report: Report) -> str:
@@ -41,7 +42,7 @@ def _acceptance(report: Report) -> str:
     rows = {"as given": report.acceptance, "with the option": report.mended_acceptance}
     return "\n".join(
         [
-            f"Acceptance on {report.prompts} prompt{'' if report.prompts == 1 else 's'}, greedy",
+            f"Acceptance on {counted(report.prompts, 'prompt')}, greedy",
             f"  {'position':<20}{positions}  tokens a round  rounds",
             *(row(label, acceptance) for label, acceptance in rows.items() if acceptance),
         ]

@@ -1,8 +1,12 @@
-"""Shows untrusted text on a terminal."""
+"""Shows untrusted text, and counts, on a terminal."""
 
 from outrider.errors import printable
 
-__all__ = ["one_line", "printable"]
+__all__ = ["counted", "one_line", "printable"]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def one_line(name: str) -> str:

@@ -17,6 +17,7 @@ from outrider.drafters.registry import known_drafter, name_of
 from outrider.errors import InputError
 from outrider.machine import format_size, physical_cores, processor_name
 from outrider.models.registry import LoadedTarget
+from outrider.text.terminal import counted
 from outrider.text.training_prompts import read_training_prompts
 from outrider.training import report
 from outrider.training.folder import Measurement, RunFolder, RunState
@@ -108,7 +109,7 @@ def _train(
         return None
 
     held_out = [example.tokens[: example.prompt_length].tolist() for example in map(writer.example, state.held_out)]
-    processor = f"{processor_name()}, {threads} thread{'' if threads == 1 else 's'}"
+    processor = f"{processor_name()}, {counted(threads, 'thread')}"
     summary = {
         "method": lineage.method,
         "target": target_name(teacher.target.checkpoint),

@@ -24,6 +24,7 @@ from outrider.engine.driver import Driver
 from outrider.engine.prompts import PromptTooLong
 from outrider.engine.sampling import SamplingParams
 from outrider.errors import InputError
+from outrider.text.terminal import counted
 
 _COMMAND = re.compile(r"(/[A-Za-z?]+)(?:[ \t]+(.*))?")  # so not /usr/bin, a comment, or several lines
 _ALIASES = {"/quit": "/exit", "/bye": "/exit", "/?": "/help"}
@@ -187,7 +188,7 @@ class Session:
         loaded = Conversation(messages)
         loaded.system = loaded.system or list(self._opening)
         self._conversation, self._file, self._unsaved = loaded, path, False
-        note(f"Loaded {len(messages)} message{'s' * (len(messages) != 1)} from {path}. The last is:\n")
+        note(f"Loaded {counted(len(messages), 'message')} from {path}. The last is:\n")
         with closing(self._view()) as view:
             view.add(Text(messages[-1]["content"]))
         return None
